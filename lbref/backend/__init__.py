@@ -1,0 +1,28 @@
+"""What a backend and its kernels are, and the adapters between ops and kernels."""
+
+from .adapter import ReferenceKernel
+from .base import Backend, Reference, Twins
+from .direct import Binding, Twin
+from .kernel import Buffers, Call, Kernel, Pack, Problem, Unsupported
+from .select import BackendUnavailable, get_backend
+from .spec import Order, Spec, channels_last
+
+__all__ = [
+    "Backend",
+    "BackendUnavailable",
+    "Binding",
+    "Buffers",
+    "Call",
+    "Kernel",
+    "Order",
+    "Pack",
+    "Problem",
+    "Reference",
+    "ReferenceKernel",
+    "Spec",
+    "Twin",
+    "Twins",
+    "Unsupported",
+    "channels_last",
+    "get_backend",
+]

@@ -1,0 +1,156 @@
+"""A backend is a table of twins, and the memory that they work in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from ..ops import Array, Chain, Op, Shape
+from .adapter import ReferenceKernel
+from .kernel import Call, Kernel, Problem, Unsupported
+from .movement import MOVERS
+from .spec import ALIGNMENT, Order, Spec
+
+Planner = Callable[[Problem, Any], Kernel]  # usually a Kernel class
+P = TypeVar("P", bound=Planner)
+
+
+class Twins:
+    """Which kernels stand in for which ops. Of those that fit, the highest ``priority`` is tried first."""
+
+    def __init__(self) -> None:
+        self._by_first: dict[type, list[tuple[int, tuple[Any, ...], Planner]]] = {}
+
+    def of(self, *pattern: Any, priority: int = 0) -> Callable[[P], P]:
+        """Register a twin of one op, ``@twins.of(Relu)``, or of a ``Chain``, ``@twins.of(Sum, Relu)``.
+
+        A final ``...`` stands for any number more of the last op. Subclasses of an op do not match: they
+        may define other maths.
+        """
+
+        def register(planner: P) -> P:
+            entries = self._by_first.setdefault(pattern[0], [])
+            entries.insert(0, (priority, pattern, planner))
+            entries.sort(key=lambda entry: -entry[0])
+            return planner
+
+        return register
+
+    def matching(self, types: tuple[type, ...]) -> Iterator[Planner]:
+        for _, pattern, planner in self._by_first.get(types[0], ()):
+            if pattern[-1] is ...:
+                pattern = pattern[:-1] + pattern[-2:-1] * (len(types) - len(pattern) + 1)
+            if pattern == types:
+                yield planner
+
+
+class Backend:
+    """Backend "x" is the subclass called ``Backend`` in the module ``lbref_x``. Its options are keywords.
+
+    A subclass sets ``name`` and ``twins``. The memory methods below suit any backend on the host.
+    """
+
+    name: ClassVar[str]
+    twins: ClassVar[Twins]
+    device: ClassVar[str] = "cpu"
+    #: Who takes the ops that have no twin here. Only "auto" has one.
+    fallback: "Backend | None" = None
+
+    def __init__(self, *, fusion: bool = True) -> None:
+        self.fusion = fusion
+
+    def plan(self, problem: Problem) -> Kernel:
+        """The kernel for ``problem``, or ``Unsupported`` with every twin's reason for declining."""
+        op = problem.op
+        if any(spec and not spec.size for spec in (*problem.inputs, *problem.outputs)):
+            return self.plan_empty(problem)
+        reasons = []
+        planners = [*self.twins.matching(op_types(op)), *filter(None, [MOVERS.get(type(op))])]
+        for planner in planners:
+            try:
+                return planner(problem, self)
+            except Unsupported as reason:
+                reasons.append(str(reason))
+        if self.fallback and not isinstance(op, Chain):
+            return self.fallback.plan(problem)
+        what = " + ".join(kind.__name__ for kind in op_types(op))
+        raise Unsupported(f"{self.name} has no kernel for {what}: {'; '.join(reasons) or 'it has no twin'}")
+
+    def plan_empty(self, problem: Problem) -> Kernel:
+        """Native libraries refuse tensors with no entries, so the op itself says what comes of them."""
+        kernel = ReferenceKernel(problem, self)
+        kernel.name = "empty"
+        return kernel
+
+    def fuses(self, types: tuple[type, ...]) -> bool:
+        """Whether it is worth asking for one kernel that does all of these."""
+        return self.fusion and any(self.twins.matching(types))
+
+    def weight_order(self, op: Op, position: int, shape: Shape) -> Order | None:
+        """How to store the weight that is input ``position`` of ``op``, whatever the batch. None: row-major."""
+        return None
+
+    def about(self) -> dict[str, str]:
+        """The versions and hardware that a report should name."""
+        return {}
+
+    def allocate(self, nbytes: int) -> Array:
+        """Aligned bytes."""
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        return memory[start : start + nbytes]
+
+    def empty(self, spec: Spec) -> Array:
+        return spec.view(self.allocate(spec.nbytes))
+
+    def upload(self, target: Array, source: Any) -> None:
+        """Overwrite a buffer with a user's array of the same shape, and of any dtype and strides."""
+        np.copyto(target, source, casting="unsafe")
+
+    def download(self, source: Array) -> Array:
+        """A row-major NumPy copy of a buffer."""
+        return np.array(source, order="C")
+
+    def copy(self, target: Array, source: Array) -> list[Call]:
+        """The calls for ``target[...] = source``, between views of any strides and dtypes."""
+        return [partial(np.copyto, target, source, casting="unsafe")]
+
+    def add(self, target: Array, source: Array) -> list[Call]:
+        """The calls for ``target += source``, between views of any strides."""
+        return [partial(np.add, target, source, out=target)]
+
+    def fill(self, target: Array, value: float) -> list[Call]:
+        return [partial(target.fill, value)]
+
+    def replay(self, calls: Sequence[Call], repeated: bool = False) -> Call:
+        """One call that makes all of ``calls``. ``repeated`` says that it is worth preparing them further."""
+
+        def run() -> None:
+            for call in calls:
+                call()
+
+        return run
+
+    def synchronize(self) -> None:
+        """Wait until every call made so far has finished."""
+
+    def __repr__(self) -> str:
+        return f"<backend {self.name}{' with fallback to ' + self.fallback.name if self.fallback else ''}>"
+
+
+class Reference(Backend):
+    """Every op as it is written in ``lbref.ops``."""
+
+    name = "reference"
+    twins = Twins()
+
+    def plan(self, problem: Problem) -> Kernel:
+        return next(self.twins.matching(op_types(problem.op)), ReferenceKernel)(problem, self)
+
+    def about(self) -> dict[str, str]:
+        return {"numpy": np.__version__}
+
+
+def op_types(op: Op) -> tuple[type, ...]:
+    return tuple(map(type, op.ops)) if isinstance(op, Chain) else (type(op),)

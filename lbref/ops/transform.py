@@ -1,0 +1,193 @@
+"""Ops that move entries and compute nothing. Each backward pass moves the gradient the other way."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .base import Array, CheckedOp, Shape, array_axis, require, require_count
+
+
+class Movement(CheckedOp):
+    """An op that takes integers as readily as floats, and keeps none of them for backward."""
+
+    backward_needs = ()
+    integer_inputs = None
+
+
+@dataclass(frozen=True)
+class Identity(Movement):
+    """y = x."""
+
+    can_run_inplace = True
+
+    def forward(self, x: Array) -> tuple[Array, None]:
+        return x.copy(), None
+
+    def backward(self, saved: None, dy: Array) -> tuple[Array]:
+        return (dy,)
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        return (x,)
+
+
+@dataclass(frozen=True)
+class StopGradient(Identity):
+    """y = x, treated as a constant."""
+
+    differentiable = False
+
+    def backward(self, saved: None, dy: Array) -> tuple[Array]:
+        return (np.zeros_like(dy),)
+
+
+@dataclass(frozen=True)
+class Cast(Movement):
+    """y = x, in another dtype."""
+
+    dtype: str
+
+    def forward(self, x: Array) -> tuple[Array, np.dtype]:
+        return x.astype(self.dtype), x.dtype
+
+    def backward(self, original: np.dtype, dy: Array) -> tuple[Array | None]:
+        return (dy.astype(original) if original.kind == "f" else None,)
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        return (x,)
+
+    def output_dtypes(self, *dtypes: np.dtype) -> np.dtype:
+        return np.dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Reshape(Movement):
+    """The entries of each sample, in the same order, with new ``dims``. One of them may be -1."""
+
+    dims: Shape
+
+    can_run_inplace = True
+
+    def forward(self, x: Array) -> tuple[Array, Shape]:
+        return x.copy().reshape(self.output_shapes(x.shape)[0]), x.shape
+
+    def backward(self, shape: Shape, dy: Array) -> tuple[Array]:
+        return (dy.reshape(shape),)
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        known = prod(require_count("each of dims", size) for size in self.dims if size != -1)
+        dims = [prod(x[1:]) // known if size == -1 else size for size in self.dims]
+        fits = prod(dims) == prod(x[1:]) and list(self.dims).count(-1) <= 1
+        require(fits, f"cannot reshape dims {x[1:]} to {tuple(self.dims)}")
+        return ((x[0], *dims),)
+
+
+@dataclass(frozen=True)
+class Transpose(Movement):
+    """Dim i of the output is dim ``axes[i]`` of the input."""
+
+    axes: Shape
+
+    def forward(self, x: Array) -> tuple[Array, None]:
+        return x.transpose(self.order).copy(), None
+
+    def backward(self, saved: None, dy: Array) -> tuple[Array]:
+        return (dy.transpose(np.argsort(self.order).tolist()),)
+
+    @property
+    def order(self) -> Shape:
+        return (0, *[axis + 1 for axis in self.axes])
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        require(sorted(self.order) == list(range(len(x))), f"axes={self.axes} must reorder the dims {x[1:]}")
+        return (tuple(x[axis] for axis in self.order),)
+
+
+@dataclass(frozen=True)
+class Slice(Movement):
+    """y = x[start:stop] along one dim. Negative bounds count from the end."""
+
+    axis: int = 0
+    start: int | None = None
+    stop: int | None = None
+
+    def forward(self, x: Array) -> tuple[Array, Shape]:
+        return x[self.region(x.ndim)].copy(), x.shape
+
+    def backward(self, shape: Shape, dy: Array) -> tuple[Array]:
+        dx = np.zeros_like(dy, shape=shape)
+        dx[self.region(dy.ndim)] = dy
+        return (dx,)
+
+    def region(self, ndim: int) -> tuple[slice, ...]:
+        return (*[slice(None)] * array_axis(self.axis, ndim), slice(self.start, self.stop))
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        axis = array_axis(self.axis, len(x))
+        kept = range(x[axis])[self.start : self.stop]
+        inside = all(bound is None or abs(bound) <= x[axis] for bound in (self.start, self.stop))
+        require(inside and kept.start <= kept.stop, f"{self.start}:{self.stop} is not within 0:{x[axis]}")
+        return ((*x[:axis], len(kept), *x[axis + 1 :]),)
+
+
+@dataclass(frozen=True)
+class Concatenation(Movement):
+    """The inputs, end to end along one dim."""
+
+    axis: int = 0
+
+    def forward(self, *x: Array) -> tuple[Array, list[tuple[slice, ...]]]:
+        return np.concatenate(x, array_axis(self.axis, x[0].ndim)), self.regions(*[part.shape for part in x])
+
+    def backward(self, regions: list[tuple[slice, ...]], dy: Array) -> tuple[Array, ...]:
+        return tuple(dy[region] for region in regions)
+
+    def regions(self, *shapes: Shape) -> list[tuple[slice, ...]]:
+        """Where each input lands in the output."""
+        ndim = len(shapes[0])
+        ends = np.cumsum([0] + [shape[array_axis(self.axis, ndim)] for shape in shapes]).tolist()
+        return [Slice(self.axis, start, stop).region(ndim) for start, stop in zip(ends, ends[1:])]  # noqa: RUF007
+
+    def output_shapes(self, *shapes: Shape) -> tuple[Shape]:
+        axis = array_axis(self.axis, len(shapes[0]))
+        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+        dims = ", ".join(str(shape[1:]) for shape in shapes)
+        require(len(others) == 1, f"the inputs may differ only along axis {self.axis}, got dims {dims}")
+        return ((*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]),)
+
+
+@dataclass(frozen=True)
+class Broadcast(Movement):
+    """The same tensor for every sample.  x: dims.  y: (batch, *dims)."""
+
+    batch: int
+
+    def forward(self, x: Array) -> tuple[Array, None]:
+        return x[None].repeat(self.batch, axis=0), None
+
+    def backward(self, saved: None, dy: Array) -> tuple[Array]:
+        return (dy.sum(axis=0),)
+
+    def output_shapes(self, x: Shape) -> tuple[Shape]:
+        return ((self.batch, *x),)
+
+
+@dataclass(frozen=True)
+class Constant(Movement):
+    """A tensor of ``shape`` that holds ``value`` everywhere."""
+
+    value: float
+    shape: Shape
+    dtype: str = "float64"
+
+    differentiable = False
+
+    def forward(self) -> tuple[Array, None]:
+        return np.full(self.shape, self.value, self.dtype), None
+
+    def output_shapes(self) -> tuple[Shape]:
+        return (self.shape,)
+
+    def output_dtypes(self, *dtypes: Any) -> np.dtype:
+        return np.dtype(self.dtype)
