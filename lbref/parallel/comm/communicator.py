@@ -45,7 +45,7 @@ class Communicator:
         )
 
     def group(self, ranks: Iterable[int]) -> "Communicator":
-        """The communicator of these ranks, numbered in the order given. Only they call it; it sends nothing."""
+        """The communicator of these ranks, in the order given. Only they call it; it sends nothing."""
         ranks = list(ranks)
         members = tuple(self._peer(rank, "a group's rank") for rank in ranks)
         if len(set(members)) < len(members) or self.rank not in ranks:
@@ -55,7 +55,7 @@ class Communicator:
     # Between two ranks
 
     def send(self, array: Buffer, dest: int, tag: int = 0) -> None:
-        """Send, and wait until `dest` has received: at every size, so a deadlock shows on small arrays too."""
+        """Send, and wait until `dest` has received: at every size, so small arrays deadlock too."""
         self._send("send", array, dest, tag).wait()
 
     def recv(self, source: int, tag: int = 0) -> Buffer:

@@ -106,6 +106,7 @@ class Endpoint:
         self.groups: dict[tuple[int, ...], Any] = {}
         self.active: list[Request] = []
         self.early: list[tuple[int, Any]] = []  # letters from ranks that are an epoch ahead
+        self.run: Hashable = None
         self.enter(0)
 
     def enter(self, epoch: int) -> None:
@@ -119,14 +120,21 @@ class Endpoint:
         self.inbox: dict[tuple[int, Hashable], Any] = {}
         self.reports: dict[int, Report] = {}
         self.failures: dict[int, Exception] = {}  # what to raise instead of waiting for each failed rank
+        self.failed_runs: set[Hashable] = set()
         early, self.early = self.early, []
         self._sort(early)
 
-    def recover(self) -> None:
-        """Between runs: move to the next epoch if any rank has failed in this one."""
+    def begin(self, run: Hashable, epoch: int = 0) -> None:
+        """Start a run, under a name that all ranks give it. If an earlier one failed, leave its epoch.
+
+        The name matters because a quick rank may have failed in this very run already.
+        """
+        self.run = run
+        if self.epoch < epoch:
+            self.enter(epoch)
         for _ in range(3):  # MPI may show a letter only on a later look than the one that fetched it
             self._sort(self.transport.collect())
-        while self.failures:
+        while self.failed_runs - {run}:
             self.enter(self.epoch + 1)
 
     def enlist(self, request: Request) -> None:
@@ -152,7 +160,8 @@ class Endpoint:
             elif subject == "waiting":
                 self.reports[sender] = body
             elif subject == "failed":
-                self.failures[sender] = body
+                run, self.failures[sender] = body
+                self.failed_runs.add(run)
             else:
                 self.inbox[sender, subject] = body
 
@@ -213,8 +222,9 @@ class Endpoint:
         else:
             notice = PeerFailed(f"rank {self.rank} raised {type(error).__name__}: {str(error)[:500]}")
         self.failures[self.rank] = notice
+        self.failed_runs.add(self.run)
         for peer in self.others:
-            self.post(peer, "failed", notice)
+            self.post(peer, "failed", (self.run, notice))
         self.transport.abandon()
 
     def swap(

@@ -1,8 +1,14 @@
 """What goes wrong between ranks, and how one error is made from many."""
 
+import re
+import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
 
 
 class MismatchError(ValueError):
@@ -21,8 +27,31 @@ class RankError(RuntimeError):
     """A run failed. `ranks` are those at fault, and the message holds their tracebacks."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
+        super().__init__(name_cells(message))
         self.ranks = tuple(ranks)
+
+
+def ipython_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def name_cells(text: str) -> str:
+    """Call a notebook's cells what the notebook calls them, rather than by their temporary files."""
+
+    def rename(match: re.Match[str]) -> str:
+        return " ".join(shell.compile.format_code_name(match[1]) or [match[0]])
+
+    shell = ipython_shell()
+    return re.sub(r'File "(.*?)"', rename, text) if shell else text
+
+
+def readable(frames: Iterable[Any]) -> str:
+    """A stack, without the frames that only show how lbref runs ranks and waits."""
+    own = (str(HERE), str(HERE.with_name("cluster")))
+    stack = [
+        frame for frame in traceback.StackSummary.from_list(frames) if not frame.filename.startswith(own)
+    ]
+    return "".join(traceback.format_list(stack)).replace(str(HERE.parents[1]), "lbref").rstrip()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -49,10 +78,14 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        below_runner = error.__traceback__ and error.__traceback__.tb_next
+        summary = "".join(traceback.format_exception_only(error)).strip().removeprefix(f"{__name__}.")
+        stack = readable(traceback.extract_tb(error.__traceback__))
+        if cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+            stack += f"\nwhile handling {type(cause).__name__}: {cause}\n"
+            stack += readable(traceback.extract_tb(cause.__traceback__))
         return cls(
-            f"{type(error).__name__}: {error}".removesuffix(": "),
-            "".join(traceback.format_exception(type(error), error, below_runner)),
+            summary,
+            stack,
             isinstance(error, PeerFailed),
             isinstance(error, KeyboardInterrupt),
         )
@@ -64,11 +97,10 @@ def blame(failures: Mapping[int, Failure], note: str = "") -> RankError:
     causes = causes or {r: f for r, f in failures.items() if not f.knock_on} or dict(failures)
     groups = ranks_by_text({rank: failure.summary for rank, failure in causes.items()})
     headlines = [f"{name_ranks(ranks)} raised {summary}" for summary, ranks in groups.items()]
-    details = [f"On rank {ranks[0]}:\n{causes[ranks[0]].traceback.rstrip()}" for ranks in groups.values()]
-    return RankError("\n\n".join(["\n".join(headlines), *details, note]).rstrip(), sorted(causes))
+    stacks = whereabouts({rank: failure.traceback for rank, failure in causes.items()})
+    return RankError("\n\n".join(filter(None, ["\n".join(headlines), stacks, note])), sorted(causes))
 
 
 def whereabouts(stacks: Mapping[int, str]) -> str:
-    """Where each rank was when its run was stopped from outside."""
-    groups = ranks_by_text(stacks)
-    return "\n\n".join(f"On {name_ranks(ranks)}:\n{stack.rstrip()}" for stack, ranks in groups.items())
+    groups = ranks_by_text({rank: stack for rank, stack in stacks.items() if stack})
+    return "\n\n".join(f"Traceback of {name_ranks(ranks)}:\n{stack}" for stack, ranks in groups.items())

@@ -5,11 +5,12 @@ import functools
 import os
 import sys
 import time
+from collections import Counter
 from typing import Any
 
 from .communicator import Communicator
 from .endpoint import Endpoint
-from .errors import DeadlockError, PeerFailed
+from .errors import DeadlockError, PeerFailed, ipython_shell
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -45,10 +46,6 @@ def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def ipython_shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
 def share_cores(threads: int) -> None:
     """Limit the math libraries, loaded or not, unless the user has chosen a thread count."""
     if "OMP_NUM_THREADS" in os.environ:
@@ -79,11 +76,17 @@ def pick_gpu(rank_on_node: int) -> None:
 def _watch_cells(endpoint: Endpoint, shell: Any) -> None:
     """Under %%px, a cell that fails on one rank releases the others, and the next cell starts afresh."""
 
+    times_run: Counter[str] = Counter()
+
+    def before(info: Any) -> None:
+        times_run[info.raw_cell] += 1
+        endpoint.begin((info.raw_cell, times_run[info.raw_cell]))
+
     def after(result: Any) -> None:
         if result is not None and not result.success:
             endpoint.fail(result.error_before_exec or result.error_in_exec)
 
-    shell.events.register("pre_run_cell", lambda _: endpoint.recover())
+    shell.events.register("pre_run_cell", before)
     shell.events.register("post_run_cell", after)
 
 

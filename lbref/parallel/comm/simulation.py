@@ -18,7 +18,7 @@ import numpy as np
 
 from .communicator import Communicator
 from .endpoint import Endpoint
-from .errors import Failure, RankError, blame, whereabouts
+from .errors import Failure, RankError, blame, name_cells, readable, whereabouts
 from .threads import Switchboard, ThreadTransport
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def simulate(
                     if error is not None:
                         errors[rank], deadline = error, time.monotonic() + GRACE
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(_stop(threads, set(results)))
+            interrupt.add_note(name_cells(_stop(threads, set(results))))
             raise
         stacks = _stop(threads, set(results))
     if errors:
@@ -88,13 +88,16 @@ def _stop(threads: list[threading.Thread], ended: set[int]) -> str:
     frames, stacks = sys._current_frames(), {}
     for rank, thread in enumerate(threads):
         if rank not in ended and thread.is_alive() and thread.ident in frames:
-            stacks[rank] = "".join(
-                traceback.format_stack(frames[thread.ident])[4:]
-            )  # below threading and `run`
+            stack = traceback.extract_stack(frames[thread.ident])
+            stacks[rank] = readable(frame for frame in stack if frame.filename != threading.__file__)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt)
             )
     return whereabouts(stacks)
+
+
+def is_layer(item: Any) -> bool:
+    return isinstance(getattr(item, "__dict__", {}).get("parents"), tuple | list)
 
 
 def _copier(value: T) -> Callable[[], T]:
@@ -103,9 +106,7 @@ def _copier(value: T) -> Callable[[], T]:
 
     class Packer(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
-            if isinstance(item, type | types.FunctionType | types.ModuleType | np.memmap) or hasattr(
-                item, "parents"
-            ):
+            if isinstance(item, type | types.FunctionType | types.ModuleType | np.memmap) or is_layer(item):
                 shared.append(item)
                 return len(shared) - 1
             return None

@@ -1,0 +1,80 @@
+"""Sending a notebook's functions, classes, layers and arrays to another process."""
+
+import io
+import linecache
+import mmap
+import operator
+import pickle
+import sys
+import types
+from importlib.machinery import PathFinder
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from ..comm.simulation import is_layer
+
+
+class Packer(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)  # with protocol 5, a read-only array would arrive read-only
+        self.layers: set[int] = set()
+        self.cells: dict[str, Any] = {}
+
+    def reducer_override(self, item: Any) -> Any:
+        if is_layer(item) and id(item) not in self.layers:
+            # Pickle recurses into the parents that it has not met yet: too deeply, in a deep network.
+            return operator.getitem, (self._parents_first(item), -1)
+        if (
+            isinstance(item, np.memmap)
+            and isinstance(item.base, mmap.mmap)
+            and item.mode != "c"
+            and item.filename
+        ):
+            order = "C" if item.flags.c_contiguous else "F"
+            return np.memmap, (item.filename, item.dtype, "c", item.offset, item.shape, order)
+        if isinstance(item, types.CodeType):
+            # Tracebacks need the file's name, which cloudpickle drops, and for a cell its lines too.
+            source: Any = linecache.cache.get(item.co_filename, ())
+            if len(source) == 4 and source[1] is None:
+                self.cells[item.co_filename] = source
+            return _code, (self.dispatch_table[types.CodeType](item)[1], item.co_filename)
+        return super().reducer_override(item)
+
+    def _parents_first(self, layer: Any) -> list[Any]:
+        order, stack = [], [(layer, False)]
+        while stack:
+            layer, ready = stack.pop()
+            if ready:
+                order.append(layer)
+            elif id(layer) not in self.layers:
+                self.layers.add(id(layer))
+                stack += [(layer, True), *((parent, False) for parent in layer.parents)]
+        return order
+
+
+def _code(fields: tuple[Any, ...], filename: str) -> types.CodeType:
+    return types.CodeType(*fields).replace(co_filename=filename)
+
+
+def pack(value: Any) -> bytes:
+    packer = Packer(file := io.BytesIO())
+    packer.dump([value, packer.cells])  # `cells` has been filled by the time that it is reached
+    return file.getvalue()
+
+
+def unpack(parcel: bytes) -> Any:
+    value, cells = pickle.loads(parcel)
+    linecache.cache.update(cells)
+    return value
+
+
+def pack_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """A function travels by name if the engines can import its module, and whole otherwise."""
+    name = getattr(function, "__module__", None) or "__main__"
+    package = name.partition(".")[0]
+    importable = package in {"__main__", "lbref", *sys.stdlib_module_names} or PathFinder.find_spec(package)
+    if not importable and name in sys.modules:
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+    return pack((function, args, kwargs))
