@@ -1,0 +1,51 @@
+"""The backend object: its options, and how it moves memory."""
+
+import numpy as np
+
+from lbref import backend
+from lbref.backend import Call
+from lbref.ops import Array
+
+from . import native
+from .primitive import Attributes, reorder
+from .twins import twins
+
+#: Below this many entries NumPy has finished before a second thread could start.
+THREADED_SIZE = 1 << 13
+
+
+class Backend(backend.Backend):
+    """oneDNN's primitives, and compiled loops where it has none or they are faster.
+
+    ``fusion=False`` gives each op a kernel of its own. ``winograd=False`` keeps to direct convolution.
+    ``autotune=True`` times the algorithms that fit each convolution, so results can differ between runs.
+    """
+
+    name = "onednn"
+    twins = twins
+
+    def __init__(self, *, fusion: bool = True, winograd: bool = True, autotune: bool = False) -> None:
+        super().__init__(fusion=fusion)
+        self.winograd, self.autotune = winograd, autotune
+        native.library()
+
+    def about(self) -> dict[str, str]:
+        version = ".".join(map(str, native.library().version))
+        return {"onednn": version, "isa": native.isa(), "threads": str(native.threads())}
+
+    def copy(self, target: Array, source: Array) -> list[Call]:
+        return [reorder(target, source)] if _worth_a_reorder(target, source) else super().copy(target, source)
+
+    def add(self, target: Array, source: Array) -> list[Call]:
+        if _worth_a_reorder(target, source):
+            return [reorder(target, source, attributes=Attributes(add=True))]
+        return super().add(target, source)
+
+
+def _worth_a_reorder(target: Array, source: Array) -> bool:
+    return (
+        target.size >= THREADED_SIZE
+        and target.shape == source.shape
+        and target.ndim <= native.MAX_DIMS
+        and all(a.dtype == np.float32 and a.flags.aligned and min(a.strides) > 0 for a in (target, source))
+    )
