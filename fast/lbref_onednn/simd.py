@@ -1,0 +1,338 @@
+"""Vectors of ``LANES`` entries, as values inside loops.
+
+    for c in range(0, channels, LANES):
+        left = channels - c
+        store(y, (row, c), 2 * load(x, (row, c), left) + 1, left)
+
+They take ``+ - * /``, comparisons, ``& | ^ ~ << >>`` and ``abs``, and a scalar beside a vector fills all lanes.
+A loop written with them keeps its sums in registers, and needs no second body for the last few channels.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from .jit import helper
+from .machine_code import cpu_features
+
+MASKS = "+avx512f" in cpu_features()
+LANES = 16 if MASKS else 8
+INT, WORD = ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: types.Type) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+
+
+def _lanes(context: Any, builder: Any, value: Any, kind: Any, dtype: Any) -> Any:
+    """A scalar or a vector as a vector of ``dtype``."""
+    target = context.get_value_type(Vector(dtype))
+    if not isinstance(kind, Vector):
+        first = builder.insert_element(target(None), context.cast(builder, value, kind, dtype), INT(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(INT, LANES)(None))
+    source = kind.dtype
+    if source == dtype:
+        return value
+    signed, narrower = getattr(source, "signed", False), getattr(source, "bitwidth", 1) < dtype.bitwidth
+    if isinstance(source, types.Float):
+        convert = (
+            (builder.fpext if narrower else builder.fptrunc) if dtype in types.real_domain else builder.fptosi
+        )
+    elif isinstance(dtype, types.Float):
+        convert = builder.sitofp if signed else builder.uitofp
+    else:
+        convert = (builder.sext if signed else builder.zext) if narrower else builder.trunc
+    return convert(value, target)
+
+
+def _llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{LANES}{vector.element.intrinsic_name}"
+
+
+def _lanewise(key: Any, arity: int, emit: Callable[..., Any], compares: bool = False) -> None:
+    """Give ``key`` a meaning on vectors: ``emit(builder, dtype, *operands)``, in the first vector's dtype."""
+
+    def dtype_of(kinds: Any) -> Any:
+        return next((kind.dtype for kind in kinds if isinstance(kind, Vector)), None)
+
+    def result(*kinds: Any) -> Any:
+        return dtype_of(kinds) and Vector(types.boolean if compares else dtype_of(kinds))
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        dtype = dtype_of(signature.args)
+        return emit(
+            builder, dtype, *[_lanes(context, builder, *o, dtype) for o in zip(values, signature.args)]
+        )
+
+    type_callable(key)(lambda context: (lambda a: result(a)) if arity == 1 else lambda a, b: result(a, b))
+    pairs = [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]
+    for kinds in [(Vector,)] if arity == 1 else pairs:
+        lower_builtin(key, *kinds)(lower)
+
+
+def _instruction(real: str | None, signed: str | None, unsigned: str | None = None) -> Callable[..., Any]:
+    def emit(builder: Any, dtype: Any, *operands: Any) -> Any:
+        if isinstance(dtype, types.Float):
+            return getattr(builder, str(real))(*operands, flags=("contract",))
+        return getattr(builder, str(signed if getattr(dtype, "signed", False) else unsigned or signed))(
+            *operands
+        )
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, dtype: Any, a: Any, b: Any) -> Any:
+        if isinstance(dtype, types.Float):
+            return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
+        return (builder.icmp_signed if getattr(dtype, "signed", False) else builder.icmp_unsigned)(
+            symbol, a, b
+        )
+
+    return emit
+
+
+def _function(name: str) -> Callable[..., Any]:
+    return lambda builder, dtype, a: _llvm(builder, f"{name}.{_suffix(a.type)}", a.type, a)
+
+
+for _name, _instructions in {
+    "add": ("fadd", "add"),
+    "sub": ("fsub", "sub"),
+    "mul": ("fmul", "mul"),
+    "truediv": ("fdiv", None),
+    "and": (None, "and_"),
+    "or": (None, "or_"),
+    "xor": (None, "xor"),
+    "lshift": (None, "shl"),
+    "rshift": (None, "ashr", "lshr"),
+}.items():
+    for _key in (f"__{_name}__", f"__i{_name}__"):
+        _lanewise(getattr(operator, _key), 2, _instruction(*_instructions))
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _lanewise(getattr(operator, _name), 2, _comparison(_symbol), compares=True)
+_lanewise(operator.neg, 1, _instruction("fneg", "neg"))
+_lanewise(operator.invert, 1, _instruction(None, "not_"))
+for _key, _name in {abs: "fabs", np.sqrt: "sqrt", np.rint: "rint"}.items():
+    _lanewise(_key, 1, _function(_name))
+
+
+@intrinsic
+def vector(typing: Any, value: Any, dtype: Any) -> Any:
+    """``vector(0, np.float32)``: a scalar in every lane, or a vector converted lane by lane."""
+    to = dtype.instance_type
+    return Vector(to)(value, dtype), lambda context, builder, _, v: _lanes(context, builder, v[0], value, to)
+
+
+@intrinsic
+def reinterpret(typing: Any, value: Any, dtype: Any) -> Any:
+    """The same bits as another dtype of the same width."""
+    result = Vector(dtype.instance_type)
+    return result(value, dtype), lambda context, builder, _, v: builder.bitcast(
+        v[0], context.get_value_type(result)
+    )
+
+
+@intrinsic
+def iota(typing: Any) -> Any:
+    """0, 1, 2, ... as int32."""
+    return Vector(types.int32)(), lambda *_: ir.VectorType(INT, LANES)(list(range(LANES)))
+
+
+@intrinsic
+def where(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
+    dtype = next((kind.dtype for kind in (yes, no) if isinstance(kind, Vector)), types.float32)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        choices = [_lanes(context, builder, *pair, dtype) for pair in zip(values[1:], (yes, no))]
+        return builder.select(values[0], *choices)
+
+    return Vector(dtype)(condition, yes, no), emit
+
+
+def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def typer(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            (v,), shift = values, LANES
+            while shift := shift // 2:
+                partners = ir.VectorType(INT, LANES)([lane ^ shift for lane in range(LANES)])
+                v = combine(builder, v, builder.shuffle_vector(v, v, partners))
+            return builder.extract_element(v, INT(0))
+
+        return value.dtype(value), emit
+
+    return intrinsic(typer)
+
+
+#: The sum of a float vector's lanes, and the highest of them (which need not be NaN if one is).
+total = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
+highest = _across_lanes(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+def _access(context: Any, builder: Any, kinds: Any, values: Any, stored: Any = None) -> Any:
+    """Load, or store ``stored``, given (array, index, count). A tuple of arrays means each one in turn."""
+    (kind, index_kind, count_kind), (array, index, count) = kinds, values
+    if kind is types.none:
+        return context.get_dummy_value()
+    if isinstance(kind, types.BaseTuple):
+        loaded = [
+            _access(
+                context,
+                builder,
+                (item, *kinds[1:]),
+                (builder.extract_value(array, i), *values[1:]),
+                stored and (builder.extract_value(stored[0], i), stored[1][i]),
+            )
+            for i, item in enumerate(kind)
+        ]
+        return None if stored else context.make_tuple(builder, _loaded(kind), loaded)
+    several = isinstance(index_kind, types.BaseTuple)
+    pairs = zip(cgutils.unpack_tuple(builder, index), index_kind) if several else [(index, index_kind)]
+    indices = [context.cast(builder, *pair, types.intp) for pair in pairs]
+    first = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, array), indices
+    )
+    dtype = types.uint8 if kind.dtype == types.boolean else kind.dtype
+    lanes = context.get_value_type(Vector(dtype))
+    pointer = builder.bitcast(first, lanes.as_pointer())
+    value = stored and _lanes(context, builder, *stored, dtype)
+    result = cgutils.alloca_once(builder, lanes)
+
+    def move(mask: Any) -> None:
+        name, alignment = f"{_suffix(lanes)}.p0", INT(1)
+        if stored:
+            _llvm(builder, f"masked.store.{name}", ir.VoidType(), value, pointer, alignment, mask)
+        else:
+            builder.store(
+                _llvm(builder, f"masked.load.{name}", lanes, pointer, alignment, mask, lanes(None)), result
+            )
+
+    count = context.cast(builder, count, count_kind, types.int64)
+    whole, bits = builder.icmp_signed(">=", count, WORD(LANES)), ir.VectorType(ir.IntType(1), LANES)
+    some = builder.sub(builder.shl(WORD(1), builder.select(whole, WORD(LANES), count)), WORD(1))
+    mask = builder.bitcast(builder.trunc(some, ir.IntType(LANES)), bits)
+    if MASKS:
+        move(mask)
+    else:  # masked moves are slow here, so only a row's last vector makes one
+        with builder.if_else(whole, likely=True) as (then, otherwise):
+            with then:
+                move(bits([1] * LANES))
+            with otherwise:
+                move(mask)
+    loaded = builder.load(result)
+    return loaded if dtype == kind.dtype else builder.icmp_unsigned("!=", loaded, lanes(None))
+
+
+def _loaded(kind: Any) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return types.Tuple([_loaded(item) for item in kind])
+    return kind if kind is types.none else Vector(kind.dtype)
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """The next ``min(count, LANES)`` entries in memory from ``array[index]``, then zeros. ``count >= 0``.
+
+    A tuple of arrays gives a tuple of vectors, and None gives None. Indices do not wrap around.
+    """
+    return _loaded(array)(array, index, count), lambda c, b, signature, v: _access(c, b, signature.args, v)
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
+    """The inverse of ``load``. It converts ``value`` to the array's dtype, and skips an array that is None."""
+
+    def emit(context: Any, builder: Any, signature: Any, v: Any) -> Any:
+        _access(context, builder, (array, index, count), (v[0], v[1], v[3]), (v[2], value))
+        return context.get_dummy_value()
+
+    return types.none(array, index, value, count), emit
+
+
+@intrinsic
+def call_c(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at ``address`` with a tuple of integers and addresses, and return its int."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(cgutils.unpack_tuple(builder, values[1]), arguments)
+        words = [context.cast(builder, *pair, types.int64) for pair in pairs]
+        return builder.call(
+            builder.inttoptr(values[0], ir.FunctionType(INT, [WORD] * len(words)).as_pointer()), words
+        )
+
+    return types.int32(address, arguments), emit
+
+
+@helper
+def maximum(a: Any, b: Any) -> Any:
+    """NaN where ``a`` is."""
+    return where(a < b, b, a)
+
+
+@helper
+def minimum(a: Any, b: Any) -> Any:
+    """NaN where ``a`` is."""
+    return where(a > b, b, a)
+
+
+@helper
+def _split_exp(x: Any) -> Any:
+    """(n, m) with exp(x) = 2^n (1 + m): x = n log 2 + r, and m is the Taylor series of exp(r) - 1."""
+    n = np.rint(x * 1.4426950408889634)
+    r = (
+        x - n * 0.693359375 + n * 2.1219444005469057e-4
+    )  # log 2 in two parts, so that the first product is exact
+    return n, r + r * r * (
+        1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
+    )
+
+
+@helper
+def _power_of_two(n: Any) -> Any:
+    """2^n for n from -126 to 127, and 0 for -127. Adding 2^23 leaves an integer in a float's low bits."""
+    return reinterpret(reinterpret(n + (2.0**23 + 127), np.int32) << 23, np.float32)
+
+
+@helper
+def exp(x: Any) -> Any:
+    """Within 2 units in the last place. It gives 0 below -87.6 and infinity above 88.3."""
+    n, m = _split_exp(minimum(maximum(x, -88.0), 89.0))
+    return _power_of_two(n) * (m + 1)
+
+
+@helper
+def expm1(x: Any) -> Any:
+    """exp(x) - 1 for x up to 88, accurate near 0."""
+    n, m = _split_exp(maximum(x, -88.0))
+    power = _power_of_two(n)
+    return power * m + (power - 1)
+
+
+@helper
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(-x))
+
+
+@helper
+def tanh(x: Any) -> Any:
+    grown = expm1(minimum(2 * x, 40.0))
+    return grown / (grown + 2)
