@@ -1,0 +1,52 @@
+from ...ops import (
+    ArgMax,
+    CategoricalAccuracy,
+    CrossEntropy,
+    MeanSquaredError,
+    Objective,
+    SoftmaxCrossEntropy,
+    SquaredNorm,
+)
+from .base import SHAPES, Bad, Case, integers, normal, padded, positive, ties
+
+CASES: list[Case] = [
+    Case("0 log 0", CrossEntropy(), [[0.0, 0.25, 0.75]], [[0.0, 1.0, 0.0]], training=False),
+    Case("ties", ArgMax(), ties(9, 5)),
+    Case("last axis", ArgMax(-1), (2, 3, 7)),
+    Case("mean", Objective((1 / 7,)), (7,)),
+    Case("with a penalty", Objective((0.25, 1e-2, -2.0)), (4,), (), (4, 3)),
+    Case("empty batch", Objective((1.0,)), (0,)),
+    Case("large", Objective((1e-3,)), positive(1000)),
+    Bad("truth must have shape (2, 3)", MeanSquaredError(), (2, 3), (2, 1)),
+    Bad("truth must have shape (2, 3)", CrossEntropy(), (2, 3), (2,)),
+    Bad("1 scales came with 2 terms", Objective((1.0,)), (2,), (2,)),
+]
+
+for name, shape in SHAPES.items():
+    CASES += [
+        Case(name, MeanSquaredError(), shape, shape),
+        Case(name, CrossEntropy(), positive(*shape), positive(*shape)),
+        Case(name, SquaredNorm(), shape),
+        Case(name, ArgMax(), shape),
+    ]
+
+LENGTHS = [2, 4, 0]
+LABELS = [[1, 4, -1, 99], [0, 2, 3, 3], [-7, 5, 5, 5]]  # what lies past a length may be anything
+
+for kind in SoftmaxCrossEntropy, CategoricalAccuracy:
+    CASES += [Case(name, kind(), s, integers(s[1], s[0], *s[2:])) for name, s in SHAPES.items()]
+    CASES += [
+        Case("sequence", kind(-1), (3, 4, 5), integers(5, 3, 4)),
+        Case("middle axis", kind(1), (2, 3, 5, 2), integers(5, 2, 3, 2)),
+        Case("lengths", kind(-1), padded((3, 4, 5), LENGTHS), LABELS, LENGTHS),
+        Case("lengths, classes first", kind(), padded((3, 5, 4), LENGTHS, axis=2), LABELS, LENGTHS),
+        Case("ties", kind(), ties(12, 3), integers(3, 12)),
+        Case("int32", kind(), (4, 3), integers(3, 4, dtype="int32")),
+        Case("huge scores", kind(), normal(6, 9, mean=500, scale=40), integers(9, 6)),
+        Case("many classes", kind(-1), (8, 20, 501), integers(501, 8, 20)),
+        Bad("labels must be between 0 and 2, got 3", kind(), (2, 3), [0, 3]),
+        Bad("labels must be between 0 and 2, got -1", kind(), (2, 3), [0, -1]),
+        Bad("labels must hold integers", kind(), (2, 3), [0.0, 1.0], error=TypeError),
+        Bad("labels must have shape (2,)", kind(), (2, 3), [[0], [1]]),
+        Bad("lengths must be between 0 and 4", kind(-1), (3, 4, 5), LABELS, [1, 5, 0]),
+    ]
