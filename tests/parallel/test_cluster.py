@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 
+import joblib
 import numpy as np
 import psutil
 import pytest
 
-from lbref.parallel import Cluster, RankError
+from lbref import layers
+from lbref.parallel import Cluster, RankError, simulate
 from lbref.parallel.cluster.launch import Settings
 
 
@@ -68,7 +70,7 @@ def test_ranks_share_the_cores(cluster):
             int(os.environ["NUMBA_NUM_THREADS"])
         }
 
-    assert cluster.run(threads) == [{max(1, len(psutil.Process().cpu_affinity()) // 3)}] * 3
+    assert cluster.run(threads) == [{max(1, joblib.cpu_count() // 3)}] * 3
 
 
 def test_only_loopback_is_listened_on(cluster, mpiexec):
@@ -93,6 +95,22 @@ def test_local_classes_go_both_ways(cluster):
 
     results = cluster.run(lambda comm, start: Tally(start.n + comm.rank), start=Tally(10))
     assert [(type(result), result.n) for result in results] == [(Tally, 10), (Tally, 11), (Tally, 12)]
+
+
+def test_a_deep_graph_travels_with_its_sharing(cluster):
+    source = layers.Input((5, 3))
+    top = (gru := layers.GRU(source, hidden_size=2)).final_hidden
+    for _ in range(1500):
+        top = layers.Sum(layers.Relu(top), top)
+
+    def descend(comm, layer):
+        depth = 0
+        while layer is not gru.final_hidden:
+            relu, layer = layer.parents
+            depth += relu.parents[0] is layer
+        return depth, gru.parents[0] is source
+
+    assert cluster.run(descend, top) == simulate(3, descend, top) == [(1500, True)] * 3
 
 
 def test_a_memory_map_travels_by_name_and_is_not_written_to(cluster, tmp_path):

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import psutil
 
 from ..comm.errors import RankError, readable
-from ..comm.process import THREAD_VARIABLES, usable_cores
+from ..comm.process import THREAD_VARIABLES
 from . import keeper, slurm
 
 T = TypeVar("T")
@@ -87,6 +87,12 @@ def find_mpiexec() -> list[str]:
     return [str(gforker) if gforker.exists() and hydra.exists() else path]
 
 
+def usable_cpus() -> int:
+    import joblib
+
+    return joblib.cpu_count()  # which knows of affinity masks and of a container's quota
+
+
 class Launch:
     """The processes and the private folder of one start."""
 
@@ -127,7 +133,7 @@ class Launch:
         threads = settings.threads
         if settings.slurm is None:
             engine.append("--IPEngine.max_heartbeat_misses=0")
-            threads = threads or max(1, len(usable_cores()) // settings.size)
+            threads = threads or max(1, usable_cpus() // settings.size)
         variables = dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else {}
         # Engines import what this process can, lbref first of all.
         variables["PYTHONPATH"] = os.pathsep.join(search_path())
@@ -170,6 +176,8 @@ class Launch:
                 what = "stopped" if self.broken() else "was not ready in time (see start_timeout)"
                 time.sleep(0.2)  # for the launcher's last words
                 output = self.output() or "(none)"
+                if "MPI_Init" in output:
+                    output += "\nDoes this launcher belong to the MPI library that mpi4py loads?"
                 raise RuntimeError(
                     f"the cluster did not start: {self.launcher} {what}. Its output:\n{output}"
                 )

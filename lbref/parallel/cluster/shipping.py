@@ -8,12 +8,13 @@ import pickle
 import sys
 import types
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from ..comm.simulation import is_layer
+from ...layers.base import Layer
 
 
 class Packer(cloudpickle.Pickler):
@@ -23,15 +24,10 @@ class Packer(cloudpickle.Pickler):
         self.cells: dict[str, Any] = {}
 
     def reducer_override(self, item: Any) -> Any:
-        if is_layer(item) and id(item) not in self.layers:
+        if isinstance(item, Layer) and id(item) not in self.layers:
             # Pickle recurses into the parents that it has not met yet: too deeply, in a deep network.
             return operator.getitem, (self._parents_first(item), -1)
-        if (
-            isinstance(item, np.memmap)
-            and isinstance(item.base, mmap.mmap)
-            and item.mode != "c"
-            and item.filename
-        ):
+        if isinstance(item, np.memmap) and _is_on_disk(item):
             order = "C" if item.flags.c_contiguous else "F"
             return np.memmap, (item.filename, item.dtype, "c", item.offset, item.shape, order)
         if isinstance(item, types.CodeType):
@@ -42,7 +38,7 @@ class Packer(cloudpickle.Pickler):
             return _code, (self.dispatch_table[types.CodeType](item)[1], item.co_filename)
         return super().reducer_override(item)
 
-    def _parents_first(self, layer: Any) -> list[Any]:
+    def _parents_first(self, layer: Layer) -> list[Layer]:
         order, stack = [], [(layer, False)]
         while stack:
             layer, ready = stack.pop()
@@ -52,6 +48,11 @@ class Packer(cloudpickle.Pickler):
                 self.layers.add(id(layer))
                 stack += [(layer, True), *((parent, False) for parent in layer.parents)]
         return order
+
+
+def _is_on_disk(array: np.memmap) -> bool:
+    """Whether mapping its file again gives the same array: not so for a slice, or a private copy."""
+    return isinstance(array.base, mmap.mmap) and array.mode != "c" and Path(array.filename or "").is_file()
 
 
 def _code(fields: tuple[Any, ...], filename: str) -> types.CodeType:

@@ -16,6 +16,7 @@ from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
+from ...layers.base import Layer
 from .communicator import Communicator
 from .endpoint import Endpoint
 from .errors import Failure, RankError, blame, name_cells, readable, whereabouts
@@ -96,17 +97,13 @@ def _stop(threads: list[threading.Thread], ended: set[int]) -> str:
     return whereabouts(stacks)
 
 
-def is_layer(item: Any) -> bool:
-    return isinstance(getattr(item, "__dict__", {}).get("parents"), tuple | list)
-
-
 def _copier(value: T) -> Callable[[], T]:
     """Make deep copies that share what is a description or a file: code, layers and memory maps."""
     shared: list[Any] = []
 
     class Packer(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
-            if isinstance(item, type | types.FunctionType | types.ModuleType | np.memmap) or is_layer(item):
+            if isinstance(item, type | types.FunctionType | types.ModuleType | np.memmap | Layer):
                 shared.append(item)
                 return len(shared) - 1
             return None
