@@ -3,7 +3,8 @@
     @loop
     def add(start, stop, a, b, total):
         for i in range(start, stop):
-            total[i] = a[i] + b[i]
+            for j in range(a.shape[1]):  # LLVM vectorizes loops that count from 0; simd.py serves the rest
+                total[i, j] = a[i, j] + b[i, j]
 
     call = add.bind(len(a), a, b, total, work=a.size)
 

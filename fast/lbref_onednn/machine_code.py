@@ -98,6 +98,7 @@ def _write(path: Path, code: bytes) -> bytes:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
+    codegen.initialize_llvm()
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
@@ -152,10 +153,8 @@ def _entry_module(context: Any, library: Any, body: Any, name: str) -> ir.Module
         return builder.load(answer)
 
     tasks, thread, threads = unpack(types.int64), ask(0), ask(1)
-    # The mask tells LLVM that no index is negative, so it drops Python's wrap-around and can vectorize.
     bounds = [
-        builder.and_(builder.udiv(builder.mul(tasks, edge), threads), WORD(2**48 - 1))
-        for edge in (thread, builder.add(thread, WORD(1)))
+        builder.udiv(builder.mul(tasks, edge), threads) for edge in (thread, builder.add(thread, WORD(1)))
     ]
     arguments = bounds + [unpack(kind) for kind in body.argtypes[2:]]
     callee = context.declare_function(module, body)

@@ -25,6 +25,8 @@ MASKS = "+avx512f" in cpu_features()
 LANES = 16 if MASKS else 8
 INT, WORD = ir.IntType(32), ir.IntType(64)
 
+Typed = tuple[Any, Any]  # an LLVM value and its Numba type
+
 
 class Vector(types.Type):
     def __init__(self, dtype: types.Type) -> None:
@@ -132,7 +134,7 @@ for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
     _lanewise(getattr(operator, _name), 2, _comparison(_symbol), compares=True)
 _lanewise(operator.neg, 1, _instruction("fneg", "neg"))
 _lanewise(operator.invert, 1, _instruction(None, "not_"))
-for _key, _name in {abs: "fabs", np.sqrt: "sqrt", np.rint: "rint"}.items():
+for _key, _name in {abs: "fabs", np.sqrt: "sqrt", np.rint: "rint", np.log: "log"}.items():
     _lanewise(_key, 1, _function(_name))
 
 
@@ -188,84 +190,127 @@ total = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
 highest = _across_lanes(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
-def _access(context: Any, builder: Any, kinds: Any, values: Any, stored: Any = None) -> Any:
-    """Load, or store ``stored``, given (array, index, count). A tuple of arrays means each one in turn."""
-    (kind, index_kind, count_kind), (array, index, count) = kinds, values
-    if kind is types.none:
+class _Place:
+    """Generates the loads and stores of the next ``count`` entries from ``index``, in any array."""
+
+    def __init__(self, context: Any, builder: Any, index: Typed, count: Typed) -> None:
+        self.context, self.builder = context, builder
+        self.indices = [context.cast(builder, *i, types.intp) for i in self.items(index) or [index]]
+        entries = context.cast(builder, *count, types.int64)
+        self.whole = builder.icmp_signed(">=", entries, WORD(LANES))
+        some = builder.sub(builder.shl(WORD(1), builder.select(self.whole, WORD(LANES), entries)), WORD(1))
+        self.mask = builder.bitcast(
+            builder.trunc(some, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES)
+        )
+
+    def items(self, typed: Typed) -> list[Typed]:
+        value, kind = typed
+        several = isinstance(kind, types.BaseTuple)
+        return (
+            [(self.builder.extract_value(value, i), item) for i, item in enumerate(kind)] if several else []
+        )
+
+    def load(self, source: Typed) -> Any:
+        context, builder, (value, kind) = self.context, self.builder, source
+        if isinstance(kind, types.BaseTuple):
+            return context.make_tuple(
+                builder, _loaded(kind), [self.load(item) for item in self.items(source)]
+            )
+        if not isinstance(kind, types.Array):
+            return value
+        if not kind.ndim:
+            scalar = context.unpack_value(
+                builder, kind.dtype, context.make_array(kind)(context, builder, value).data
+            )
+            return _lanes(context, builder, scalar, kind.dtype, kind.dtype)
+        loaded = self.move(source)
+        return (
+            builder.icmp_unsigned("!=", loaded, loaded.type(None)) if kind.dtype == types.boolean else loaded
+        )
+
+    def store(self, target: Typed, value: Typed, adding: Typed | None = None) -> Any:
+        context, builder, kind = self.context, self.builder, target[1]
+        for i, item in enumerate(self.items(target)):
+            own = [self.items(t)[i] if self.items(t) else t for t in (value, adding) if t]
+            self.store(item, *own)
+        if isinstance(kind, types.Array):
+            lanes = _lanes(context, builder, *value, _in_memory(kind))
+            if adding:
+                slot = cgutils.alloca_once_value(builder, lanes)
+                with builder.if_then(context.cast(builder, *adding, types.boolean)):
+                    builder.store(builder.fadd(self.move(target), lanes), slot)
+                lanes = builder.load(slot)
+            self.move(target, lanes)
         return context.get_dummy_value()
-    if isinstance(kind, types.BaseTuple):
-        loaded = [
-            _access(
-                context,
-                builder,
-                (item, *kinds[1:]),
-                (builder.extract_value(array, i), *values[1:]),
-                stored and (builder.extract_value(stored[0], i), stored[1][i]),
-            )
-            for i, item in enumerate(kind)
-        ]
-        return None if stored else context.make_tuple(builder, _loaded(kind), loaded)
-    several = isinstance(index_kind, types.BaseTuple)
-    pairs = zip(cgutils.unpack_tuple(builder, index), index_kind) if several else [(index, index_kind)]
-    indices = [context.cast(builder, *pair, types.intp) for pair in pairs]
-    first = cgutils.get_item_pointer(
-        context, builder, kind, context.make_array(kind)(context, builder, array), indices
-    )
-    dtype = types.uint8 if kind.dtype == types.boolean else kind.dtype
-    lanes = context.get_value_type(Vector(dtype))
-    pointer = builder.bitcast(first, lanes.as_pointer())
-    value = stored and _lanes(context, builder, *stored, dtype)
-    result = cgutils.alloca_once(builder, lanes)
 
-    def move(mask: Any) -> None:
-        name, alignment = f"{_suffix(lanes)}.p0", INT(1)
-        if stored:
-            _llvm(builder, f"masked.store.{name}", ir.VoidType(), value, pointer, alignment, mask)
-        else:
-            builder.store(
-                _llvm(builder, f"masked.load.{name}", lanes, pointer, alignment, mask, lanes(None)), result
-            )
+    def move(self, array: Typed, value: Any = None) -> Any:
+        context, builder, kind = self.context, self.builder, array[1]
+        fields = context.make_array(kind)(context, builder, array[0])
+        lanes = context.get_value_type(Vector(_in_memory(kind)))
+        first = cgutils.get_item_pointer(context, builder, kind, fields, self.indices)
+        pointer, result = builder.bitcast(first, lanes.as_pointer()), cgutils.alloca_once(builder, lanes)
 
-    count = context.cast(builder, count, count_kind, types.int64)
-    whole, bits = builder.icmp_signed(">=", count, WORD(LANES)), ir.VectorType(ir.IntType(1), LANES)
-    some = builder.sub(builder.shl(WORD(1), builder.select(whole, WORD(LANES), count)), WORD(1))
-    mask = builder.bitcast(builder.trunc(some, ir.IntType(LANES)), bits)
-    if MASKS:
-        move(mask)
-    else:  # masked moves are slow here, so only a row's last vector makes one
-        with builder.if_else(whole, likely=True) as (then, otherwise):
-            with then:
-                move(bits([1] * LANES))
-            with otherwise:
-                move(mask)
-    loaded = builder.load(result)
-    return loaded if dtype == kind.dtype else builder.icmp_unsigned("!=", loaded, lanes(None))
+        def masked(mask: Any) -> None:
+            name, where = f"{_suffix(lanes)}.p0", (pointer, INT(1), mask)
+            if value is None:
+                builder.store(_llvm(builder, f"masked.load.{name}", lanes, *where, lanes(None)), result)
+            else:
+                _llvm(builder, f"masked.store.{name}", ir.VoidType(), value, *where)
+
+        if MASKS:
+            masked(self.mask)
+        else:  # masked moves are slow here, so only a row's last vector makes one
+            with builder.if_else(self.whole, likely=True) as (then, otherwise):
+                with then:
+                    masked(self.mask.type([1] * LANES))
+                with otherwise:
+                    masked(self.mask)
+        return builder.load(result)
+
+
+def _in_memory(array: types.Array) -> types.Type:
+    return types.uint8 if array.dtype == types.boolean else array.dtype
 
 
 def _loaded(kind: Any) -> Any:
     if isinstance(kind, types.BaseTuple):
         return types.Tuple([_loaded(item) for item in kind])
-    return kind if kind is types.none else Vector(kind.dtype)
+    return Vector(kind.dtype) if isinstance(kind, types.Array) else kind
+
+
+def _at_place(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The code generator for arguments (array, index, [value], count, [adding])."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, index, *rest = zip(values, signature.args)
+        count = rest.pop(1 if len(rest) > 1 else 0)
+        return method(_Place(context, builder, index, count), array, *rest)
+
+    return emit
 
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """The next ``min(count, LANES)`` entries in memory from ``array[index]``, then zeros. ``count >= 0``.
 
-    A tuple of arrays gives a tuple of vectors, and None gives None. Indices do not wrap around.
+    A tuple gives a tuple, a 0-d array fills all lanes, and None and scalars pass through. Indices do not wrap.
     """
-    return _loaded(array)(array, index, count), lambda c, b, signature, v: _access(c, b, signature.args, v)
+    return _loaded(array)(array, index, count), _at_place(_Place.load)
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
-    """The inverse of ``load``. It converts ``value`` to the array's dtype, and skips an array that is None."""
+    """The inverse of ``load``. It converts ``value`` to the array's dtype, and skips an array that is None.
 
-    def emit(context: Any, builder: Any, signature: Any, v: Any) -> Any:
-        _access(context, builder, (array, index, count), (v[0], v[1], v[3]), (v[2], value))
-        return context.get_dummy_value()
+    A tuple of arrays takes a value for each, or one for all.
+    """
+    return types.none(array, index, value, count), _at_place(_Place.store)
 
-    return types.none(array, index, value, count), emit
+
+@intrinsic
+def put(typing: Any, array: Any, index: Any, value: Any, count: Any, adding: Any) -> Any:
+    """``store``, but onto what a float array holds if ``adding``, which may be a tuple too."""
+    return types.none(array, index, value, count, adding), _at_place(_Place.store)
 
 
 @intrinsic

@@ -1,0 +1,158 @@
+"""Nonlinearities."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lbref import ops
+from lbref.backend import Buffers, Call, Order, Spec
+from lbref.ops import Array
+
+from .arithmetic import Entrywise, where_positive
+from .jit import helper, loop
+from .simd import (
+    LANES,
+    exp,
+    expm1,
+    highest,
+    iota,
+    load,
+    maximum,
+    minimum,
+    put,
+    sigmoid,
+    store,
+    tanh,
+    total,
+    vector,
+    where,
+)
+from .sweep import LoopKernel, flat
+from .twins import twins
+
+
+@twins.of(ops.Relu)
+class Relu(Entrywise):
+    @helper
+    def formula(x: Any) -> Any:
+        return maximum(x, 0)
+
+    derivative = where_positive
+
+
+@twins.of(ops.LeakyRelu)
+class LeakyRelu(Entrywise):
+    settings = ("negative_slope",)
+
+    @helper
+    def formula(x: Any, slope: float) -> Any:
+        return where(x > 0, x, slope * x)
+
+    @helper
+    def derivative(dy: Any, x: Any, slope: float) -> Any:
+        return where(x > 0, dy, slope * dy)
+
+
+@twins.of(ops.Elu)
+class Elu(Entrywise):
+    settings = ("alpha",)
+
+    @helper
+    def formula(x: Any, alpha: float) -> Any:
+        return where(x > 0, x, alpha * expm1(minimum(x, 0)))
+
+    @helper
+    def derivative(dy: Any, x: Any, alpha: float) -> Any:
+        return where(x > 0, dy, alpha * exp(minimum(x, 0)) * dy)
+
+
+@twins.of(ops.Sigmoid)
+class Sigmoid(Entrywise):
+    formula = sigmoid
+
+    @helper
+    def derivative(dy: Any, y: Any) -> Any:
+        return y * (1 - y) * dy
+
+
+@twins.of(ops.Tanh)
+class Tanh(Entrywise):
+    formula = tanh
+
+    @helper
+    def derivative(dy: Any, y: Any) -> Any:
+        return (1 - y * y) * dy
+
+
+def innermost(axes: tuple[int, ...], spec: Spec) -> Order:
+    """The order of ``spec`` with ``axes`` moved to the end, so that each distribution is one row."""
+    return tuple(sorted(spec.order, key=axes.__contains__))
+
+
+@helper
+def row_statistics(x: Array, row: int) -> tuple[Any, Any]:
+    """The highest entry of a row, and the sum of exp(entry - highest)."""
+    classes = x.shape[1]
+    tops = vector(-np.inf, np.float32)
+    for c in range(0, classes, LANES):
+        tops = where(iota() < classes - c, maximum(tops, load(x, (row, c), classes - c)), tops)
+    top, sums = highest(tops), vector(0, np.float64)
+    for c in range(0, classes, LANES):
+        sums += where(iota() < classes - c, exp(load(x, (row, c), classes - c) - top), 0)
+    return top, np.float32(total(sums))
+
+
+@loop
+def softmax(start: int, stop: int, x: Array, y: Array, logarithm: bool) -> None:
+    classes = x.shape[1]
+    for row in range(start, stop):
+        top, norm = row_statistics(x, row)
+        adjust = np.log(norm) if logarithm else np.float32(1) / norm
+        for c in range(0, classes, LANES):
+            shifted = load(x, (row, c), classes - c) - top
+            store(y, (row, c), shifted - adjust if logarithm else exp(shifted) * adjust, classes - c)
+
+
+@loop
+def softmax_backward(
+    start: int, stop: int, y: Array, dy: Array, dx: Array, logarithm: bool, adding: bool
+) -> None:
+    classes = y.shape[1]
+    for row in range(start, stop):
+        sums = vector(0, np.float64)
+        for c in range(0, classes, LANES):
+            value, gradient = load((y, dy), (row, c), classes - c)
+            sums += gradient if logarithm else value * gradient
+        shared = total(sums)
+        for c in range(0, classes, LANES):
+            value, gradient = load((y, dy), (row, c), classes - c)
+            result = gradient - exp(value) * shared if logarithm else value * (gradient - shared)
+            put(dx, (row, c), result, classes - c, adding)
+
+
+@twins.of(ops.Softmax)
+@twins.of(ops.LogSoftmax)
+class Softmax(LoopKernel):
+    in_place = True
+
+    def plan(self) -> None:
+        (x,) = self.inputs
+        axes = self.op.axes(x.ndim)
+        self.lay_out(innermost(axes, x), [0])
+        self.classes = prod(x.shape[axis] for axis in axes)
+        self.logarithm = isinstance(self.op, ops.LogSoftmax)
+        self.needs_outputs = [0]
+
+    def rows(self, *arrays: Array) -> list[Array]:
+        return [flat(array).reshape(-1, self.classes) for array in arrays]
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        x, y = self.rows(*buffers.inputs, *buffers.outputs)
+        return [softmax.bind(len(x), x, y, self.logarithm, work=4 * x.size)]
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        y, dy, dx = self.rows(*buffers.outputs, *buffers.doutputs, *buffers.dinputs)
+        return [
+            softmax_backward.bind(len(y), y, dy, dx, self.logarithm, 0 in buffers.accumulate, work=2 * y.size)
+        ]
