@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from lbref import backend
-from lbref.backend import Call
-from lbref.ops import Array
+from lbref import backend, ops
+from lbref.backend import Call, Order
+from lbref.ops import Array, Shape
 
 from . import native
+from .affine import WEIGHTS
+from .convolution.geometry import kernel_order
+from .linear import MATRIX_ORDER
 from .primitive import Attributes, reorder
 from .twins import twins
 
@@ -19,15 +22,33 @@ class Backend(backend.Backend):
 
     ``fusion=False`` gives each op a kernel of its own. ``winograd=False`` keeps to direct convolution.
     ``autotune=True`` times the algorithms that fit each convolution, so results can differ between runs.
+    ``rnn_primitives=True`` prefers oneDNN's RNN primitives to the compiled scan, wherever they can serve.
     """
 
     name = "onednn"
     twins = twins
 
-    def __init__(self, *, fusion: bool = True, winograd: bool = True, autotune: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        fusion: bool = True,
+        winograd: bool = True,
+        autotune: bool = False,
+        rnn_primitives: bool = False,
+        recurrent: str = "auto",
+    ) -> None:
         super().__init__(fusion=fusion)
         self.winograd, self.autotune = winograd, autotune
+        if recurrent not in ("auto", "scan", "primitive"):
+            raise ValueError(f'recurrent must be "auto", "scan" or "primitive", got {recurrent!r}')
+        self.recurrent = recurrent
+        self.rnn_primitives = rnn_primitives
         native.library()
+
+    def weight_order(self, op: ops.Op, position: int, shape: Shape) -> Order | None:
+        if position == WEIGHTS and isinstance(op, ops.Convolution | ops.Deconvolution):
+            return kernel_order(len(shape))
+        return MATRIX_ORDER if position == WEIGHTS and isinstance(op, ops.FullyConnected) else None
 
     def about(self) -> dict[str, str]:
         version = ".".join(map(str, native.library().version))

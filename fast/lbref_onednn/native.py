@@ -52,6 +52,7 @@ ARGUMENTS = {
     **_FORWARD_ARGUMENTS,
     **{f"diff_{name}": number + 128 for name, number in _FORWARD_ARGUMENTS.items()},
     **{f"scales_{name}": number + 4096 for name, number in _FORWARD_ARGUMENTS.items()},
+    "addend": 32768 | 2,  # the second source of the first post-op
     "workspace": 64,
     "scratchpad": 80,
 }
@@ -121,6 +122,7 @@ _SIGNATURES = {
     "dnnl_memory_create": _pointers(4),
     "dnnl_post_ops_create": [c_void_p],
     "dnnl_post_ops_append_sum": [c_void_p, c_float, c_int, c_int],
+    "dnnl_post_ops_append_binary": [c_void_p, c_int, c_void_p],
     "dnnl_post_ops_append_eltwise": [c_void_p, c_int, c_float, c_float],
     "dnnl_primitive_attr_create": [c_void_p],
     "dnnl_primitive_attr_set_post_ops": _pointers(2),
@@ -131,6 +133,15 @@ _SIGNATURES = {
     "dnnl_primitive_attr_set_rnn_weights_projection_qparams": [c_void_p, c_int64, c_int, c_void_p],
     "dnnl_reorder_primitive_desc_create": _pointers(6),
     "dnnl_primitive_desc_query": [c_void_p, c_int, c_int, c_void_p],
+    "dnnl_sgemm": [
+        *[ctypes.c_char] * 2,
+        *[c_int64] * 3,
+        c_float,
+        *[c_void_p, c_int64] * 2,
+        c_float,
+        c_void_p,
+        c_int64,
+    ],
     "dnnl_primitive_create": _pointers(2),
     "dnnl_primitive_execute": [c_void_p, c_void_p, c_int, c_void_p],
 }

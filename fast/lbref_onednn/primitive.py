@@ -85,6 +85,8 @@ class Attributes:
 
     add: bool = False
     relu: bool = False
+    #: A tensor, bound as ``addend``, that is added to the result.
+    addend: Strided | None = None
     #: (argument, mask) for each tensor whose scales are bound as ``scales_<argument>``.
     scales: tuple[tuple[str, int], ...] = ()
     #: (scale, shift) of a recurrent primitive's data, and (mask, scales) of its weights.
@@ -95,6 +97,8 @@ class Attributes:
     def create(self) -> Handle:
         dnnl = library()
         after = dnnl.create("dnnl_post_ops_create", "dnnl_post_ops_destroy")
+        if self.addend:
+            dnnl.dnnl_post_ops_append_binary(after, native.BINARY_ADD, Layout.of(self.addend))
         if self.add:
             dnnl.dnnl_post_ops_append_sum(after, 1.0, 0, 0)
         if self.relu:

@@ -1,0 +1,220 @@
+"""What convolution, deconvolution and fully connected kernels share: weights, a bias, and the ops fused after."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lbref import ops
+from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
+from lbref.ops import Array
+
+from .jit import loop
+from .passes import Epilogue, Product, WeightGradient
+from .primitive import largest
+from .simd import LANES, load, store, vector, where
+from .twins import require_float32, twins
+
+X, WEIGHTS, BIAS = range(3)
+#: What may follow in one kernel. In training, only a Relu.
+FUSED = [
+    (*normalize, *add, *relu)
+    for normalize in ((), (ops.Normalize,))
+    for add in ((), (ops.Sum,))
+    for relu in ((), (ops.Relu,))
+]
+
+
+def twin_of(*kinds: type) -> Callable[[Any], Any]:
+    """Register a kernel for each of these ops, alone and at the head of each chain in ``FUSED``."""
+
+    def register(kernel: Any) -> Any:
+        for kind in kinds:
+            for tail in FUSED:
+                twins.of(kind, *tail)(kernel)
+        return kernel
+
+    return register
+
+
+class Affine(Kernel):
+    """y = relu(normalize(W x + bias) + addend). A subclass lays the tensors out and plans the three passes."""
+
+    def __init__(self, problem: Problem, backend: Any) -> None:
+        super().__init__(problem, backend)
+        require_float32(problem)
+        self._read_chain()
+        self.has_bias = len(self.inputs) > BIAS and self.inputs[BIAS] is not None
+        self.wants_bias = self.has_bias and problem.wanted[BIAS]
+        self.choose_layouts()
+        if self.addend is not None:
+            self.inputs[self.addend] = self.outputs[0]
+
+        epilogue = Epilogue(self.has_bias or bool(self.statistics), self.addend is not None, self.relu)
+        self.product = self.plan_forward(epilogue)
+        self.input_gradient = self.plan_input_gradient() if problem.wanted[X] else None
+        self.weight_gradient = self.plan_weight_gradient() if problem.wanted[WEIGHTS] else None
+        passes = [each for each in (self.product, self.input_gradient, self.weight_gradient) if each]
+        self.name = "+".join(["/".join(dict.fromkeys(each.name for each in passes)), *self.fused])
+        self._declare_buffers()
+
+    def choose_layouts(self) -> None:
+        raise NotImplementedError
+
+    def plan_forward(self, epilogue: Epilogue) -> Product:
+        raise NotImplementedError
+
+    def plan_input_gradient(self) -> Product:
+        raise NotImplementedError
+
+    def plan_weight_gradient(self) -> WeightGradient:
+        raise NotImplementedError
+
+    def scale_outputs(self, weights: Array, gain: Array) -> Array:
+        """The weights that make output channel f larger by ``gain[f]``."""
+        return weights * gain.reshape(-1, *[1] * (weights.ndim - 1))
+
+    def _read_chain(self) -> None:
+        chain = self.op if isinstance(self.op, ops.Chain) else ops.Chain.of(self.op)
+        self.op, self.fused = chain.ops[0], [type(op).__name__.lower() for op in chain.ops[1:]]
+        self.relu, self.addend, self.statistics, self.epsilon = "relu" in self.fused, None, [], 0.0
+        for op, positions in zip(chain.ops, chain.split(range(len(self.inputs)))):
+            if isinstance(op, ops.Normalize):
+                if positions[0] is not None or isinstance(self.op, ops.ChannelwiseFullyConnected):
+                    raise Unsupported("this Normalize does not act on the layer's own output channels")
+                self.statistics, self.epsilon = positions[1:], op.epsilon
+            elif isinstance(op, ops.Sum):
+                if len(positions) != 2:
+                    raise Unsupported("only a Sum of two terms is fused")
+                (self.addend,) = (position for position in positions if position is not None)
+        if self.problem.training and (self.statistics or self.addend is not None):
+            raise Unsupported("Normalize and Sum are folded in for inference only")
+        if len(chain.ops) > 1 and chain.arities[0] <= BIAS:
+            raise Unsupported("the chain leaves out the bias input")
+
+    def _declare_buffers(self) -> None:
+        wanted = self.problem.wanted
+        self.needs_inputs = [i for i, needed in ((X, wanted[WEIGHTS]), (WEIGHTS, wanted[X])) if needed]
+        self.needs_outputs = [0] if self.relu else []
+        self.accumulates = [X] if self.input_gradient and self.input_gradient.accumulates else []
+        self.forward_scratch["pass"] = self.product.scratch
+        if not self.problem.training:
+            return
+        if self.product.packed:
+            self.forward_scratch["packed"] = self.product.packed
+        if self.input_gradient and self.input_gradient.packed:
+            self.backward_scratch["packed"] = self.input_gradient.packed
+        if passes := [each for each in (self.input_gradient, self.weight_gradient) if each]:
+            self.backward_scratch["pass"] = largest(*[each.scratch for each in passes])
+        y = self.outputs[0]
+        if self.relu:
+            self.backward_scratch["gated"] = y
+        channels = y.shape[y.order[-1]]
+        self.backward_scratch["sums"] = Spec(
+            (min(-(-y.size // channels // RUN), PARTS), channels), np.float32
+        )
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        weights, bias = buffers.inputs[WEIGHTS], buffers.inputs[BIAS] if self.has_bias else None
+        calls: list[Call] = []
+        if not self.problem.training:
+            weights, bias, calls = self._fold(buffers, weights, bias)
+        elif self.product.packed:
+            calls = self.product.pack(buffers.scratch["packed"], weights)
+            weights = buffers.scratch["packed"]
+        addend = None if self.addend is None else buffers.inputs[self.addend]
+        x, y = buffers.inputs[X], buffers.outputs[0]
+        return calls + self.product.bind(x, weights, y, bias, addend, buffers.scratch["pass"])
+
+    def _fold(self, buffers: Buffers, weights: Array, bias: Any) -> tuple[Array, Array | None, list[Call]]:
+        """For inference: weights packed once, with gain * (W x + bias - mean) + shift as a new W and bias."""
+        product, statistics = self.product, [buffers.inputs[i] for i in self.statistics]
+
+        def gain() -> Array:
+            return statistics[2] / np.sqrt(statistics[1].astype(np.float64) + self.epsilon)
+
+        def fill_weights(packed: Array) -> None:
+            scaled = self.backend.empty(self.inputs[WEIGHTS]) if product.packed else packed
+            scaled[...] = self.scale_outputs(weights, gain()) if statistics else weights
+            if product.packed:
+                self.backend.replay(product.pack(packed, scaled))()
+
+        def fill_bias(folded: Array) -> None:
+            folded[...] = gain() * ((0 if bias is None else bias) - statistics[0]) + statistics[3]
+
+        def derive(name: str, spec: Spec, fill: Any, sources: list[int]) -> tuple[Array, list[Call]]:
+            key = (name, type(self.op), getattr(self.op, "groups", 1), product.key, self.epsilon)
+            return buffers.pack(key, spec, lambda array: [lambda: fill(array)], sources + self.statistics)
+
+        folded_weights, folded_bias, calls = weights, bias, []
+        if product.packed or statistics:
+            spec = product.packed or self.inputs[WEIGHTS]
+            folded_weights, calls = derive("weights", spec, fill_weights, [WEIGHTS])
+        if statistics:
+            folded_bias, more = derive("bias", self.inputs[self.statistics[0]], fill_bias, [BIAS])
+            calls = calls + more
+        return folded_weights, folded_bias, calls
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        dy, scratch = buffers.doutputs[0], buffers.scratch
+        dbias = buffers.dinputs[BIAS] if self.has_bias else None
+        calls: list[Call] = []
+        if self.relu or (dbias is not None and not (self.weight_gradient and self.weight_gradient.sums_bias)):
+            tensors = (dy, buffers.outputs[0], scratch["gated"]) if self.relu else (dy, None, None)
+            calls += self._gate_and_sum(tensors, scratch["sums"], dbias)
+            dy, dbias = scratch.get("gated", dy), None
+        if self.weight_gradient:
+            x, dweights = buffers.inputs[X], buffers.dinputs[WEIGHTS]
+            calls += self.weight_gradient.bind(x, dy, dweights, dbias, scratch["pass"])
+        if self.input_gradient:
+            weights, dx = buffers.inputs[WEIGHTS], buffers.dinputs[X]
+            if self.input_gradient.packed:
+                calls += self.input_gradient.pack(scratch["packed"], weights)
+                weights = scratch["packed"]
+            addend = dx if X in buffers.accumulate else None
+            calls += self.input_gradient.bind(dy, weights, dx, None, addend, scratch["pass"])
+        return calls
+
+    def _gate_and_sum(self, tensors: tuple[Any, ...], sums: Array, dbias: Array | None) -> list[Call]:
+        y = self.outputs[0]
+        rows = [a if a is None else y.stored(a).reshape(-1, sums.shape[1]) for a in tensors]
+        calls = [gate_and_sum.bind(len(sums), *rows, sums, work=y.size)]
+        return calls if dbias is None else calls + add_rows(dbias, sums)
+
+
+#: The bias gradient is summed in runs of rows, then in parts, so that its rounding error grows slowly.
+RUN, PARTS = 16, 64
+
+
+@loop
+def gate_and_sum(start: int, stop: int, dy: Array, y: Any, gated: Any, sums: Array) -> None:
+    """gated = Relu's gradient, if there is a y, and sums[part] = the sum of that part's rows."""
+    rows, channels = dy.shape
+    for part in range(start, stop):
+        first, last = rows * part // len(sums), rows * (part + 1) // len(sums)
+        for run in range(first, last, RUN):
+            for c in range(0, channels, LANES):
+                left = channels - c
+                total = vector(0, np.float32)
+                for row in range(run, min(run + RUN, last)):
+                    value = load(dy, (row, c), left)
+                    if y is not None:
+                        value = where(load(y, (row, c), left) > 0, value, 0)
+                        store(gated, (row, c), value, left)
+                    total += value
+                store(sums, (part, c), total + load(sums, (part, c), left if run > first else 0), left)
+
+
+def add_rows(total: Array, rows: Array) -> list[Call]:
+    """The calls for ``total = rows.sum(axis=0)``, on a contiguous vector and matrix."""
+    return [_add_rows.bind(-(-len(total) // LANES), total, rows, work=rows.size)]
+
+
+@loop
+def _add_rows(start: int, stop: int, total: Array, rows: Array) -> None:
+    for c in range(start * LANES, stop * LANES, LANES):
+        left = len(total) - c
+        value = load(rows, (0, c), left)
+        for row in range(1, len(rows)):
+            value += load(rows, (row, c), left)
+        store(total, c, value, left)

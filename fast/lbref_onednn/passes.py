@@ -1,0 +1,81 @@
+"""The three passes of a layer that is linear in both its input and its weights.
+
+    y = W x        dx = W^T dy        dW = dy x^T
+
+The first two apply the weights to a tensor, and each is a ``Product``. The third is a ``WeightGradient``.
+An algorithm implements some of the passes, and a kernel picks the best for each.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lbref.backend import Call, Spec
+from lbref.backend.spec import aligned
+from lbref.ops import Array
+
+NO_SCRATCH = Spec((1,), np.uint8)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Which steps of ``relu(product + bias + addend)`` to take while the product is still in registers."""
+
+    bias: bool = False
+    add: bool = False
+    relu: bool = False
+
+
+BARE = Epilogue()
+
+
+class Product:
+    """The constructor plans, or raises ``Unsupported``."""
+
+    name: str
+    scratch = NO_SCRATCH
+    #: The buffer that ``pack`` fills and ``bind`` reads. None if ``bind`` reads the weights as they are.
+    packed: Spec | None = None
+    #: Products with equal keys pack the same weights into the same bytes.
+    key: Hashable = None
+    #: Whether ``bind`` takes the target as an addend, even if the epilogue did not ask for one.
+    accumulates = False
+
+    def pack(self, packed: Array, weights: Array) -> list[Call]:
+        raise NotImplementedError
+
+    def bind(
+        self,
+        source: Array,
+        weights: Array,
+        target: Array,
+        bias: Array | None,
+        addend: Array | None,
+        scratch: Array,
+    ) -> list[Call]:
+        raise NotImplementedError
+
+
+class WeightGradient:
+    """The constructor plans, or raises ``Unsupported``."""
+
+    name: str
+    scratch = NO_SCRATCH
+    #: Whether ``bind`` fills ``dbias``. If not, it is given None.
+    sums_bias = False
+
+    def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
+        raise NotImplementedError
+
+
+class Workspace:
+    """Several buffers, laid end to end in the one scratch buffer that a pass is given."""
+
+    def __init__(self, *parts: Spec) -> None:
+        self.parts = parts
+        self.offsets = [0, *np.cumsum([aligned(part.nbytes) for part in parts]).tolist()]
+        self.spec = Spec((self.offsets[-1],), np.uint8)
+
+    def split(self, scratch: Array) -> list[Array]:
+        return [part.view(scratch, offset) for part, offset in zip(self.parts, self.offsets)]
