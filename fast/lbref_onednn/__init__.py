@@ -1,7 +1,11 @@
-"""The oneDNN backend. Importing a module of kernels registers its twins."""
+"""The oneDNN backend. Every module here is imported, which registers the twins that it defines."""
 
-from . import activations, arithmetic, dropout, embedding, losses, normalization, pooling, scale_bias, updates  # noqa: F401
-from . import recurrent  # noqa: F401
+import importlib
+import pkgutil
+
 from .backend import Backend
+
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{module.name}")
 
 __all__ = ["Backend"]

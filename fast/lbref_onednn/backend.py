@@ -35,13 +35,9 @@ class Backend(backend.Backend):
         winograd: bool = True,
         autotune: bool = False,
         rnn_primitives: bool = False,
-        recurrent: str = "auto",
     ) -> None:
         super().__init__(fusion=fusion)
         self.winograd, self.autotune = winograd, autotune
-        if recurrent not in ("auto", "scan", "primitive"):
-            raise ValueError(f'recurrent must be "auto", "scan" or "primitive", got {recurrent!r}')
-        self.recurrent = recurrent
         self.rnn_primitives = rnn_primitives
         native.library()
 
