@@ -14,8 +14,26 @@ For inputs of your own, ``compare(op, x, kernel, backend="onednn")``. A kernel w
 ``error_bound`` or ``precision``: see ``lbref.verify.tolerance``.
 """
 
-from .cases import Case, records
-from .conformance import compare, verify
+from .api import compare, gradcheck
+from .cases import Case, records, select
+from .conformance import verify
+from .export import export_vectors, pytest_cases
+from .functions import Functions
 from .report import Check, Report, Table
+from .twins import register_twin
 
-__all__ = ["Case", "Check", "Report", "Table", "compare", "records", "verify"]
+__all__ = [
+    "Case",
+    "Check",
+    "Functions",
+    "Report",
+    "Table",
+    "compare",
+    "export_vectors",
+    "gradcheck",
+    "pytest_cases",
+    "records",
+    "register_twin",
+    "select",
+    "verify",
+]

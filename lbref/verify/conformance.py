@@ -3,58 +3,160 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..backend import Backend, Reference, ReferenceKernel, get_backend
+from ..backend import Backend, Reference, get_backend
 from ..ops import Op
-from ..ops.base import prepare
-from .cases import Only, label, select
-from .expected import Expected
-from .report import UNSUPPORTED, Check, Report, Table
+from ..ops.base import as_tuple, prepare, require
+from . import explain, hints
+from .cases import Case, Only, label, select
+from .expected import Expected, is_real, widen
+from .functions import library_of, to_numpy
+from .report import UNSUPPORTED, Report, Table
 from .tolerance import ErrorModel
-from .trials import Trial, crashed, exercise
+from .trials import Trial, crashed, exercise, fallback
+from .twins import WatchedKernel, planner
+
+DTYPES = ("float32", "float64")
 
 
-def judge(
-    title: str, expected: Expected, backend: Backend, kernel: Any = None, thorough: bool = False
-) -> Report:
-    report = Report(title)
-    plan = backend.plan if kernel is None else lambda problem: kernel(problem, backend)
-    problem = expected.problem()
-    try:
-        planned = plan(problem)
-        report.kernel, report.method = planned.label, str(ErrorModel.of(expected.dtype, expected.op, planned))
-        report.checks = exercise(planned, expected, plan) if thorough else Trial(planned, expected).checks()
-    except Exception as error:
-        report.checks = [crashed("kernel", error)]
+def about(backend: Backend) -> dict[str, str]:
+    return {"backend": backend.name, "device": backend.device} | backend.about()
+
+
+class Contender:
+    """What is on trial: the kernels of a backend, or one of the user's that works in its memory."""
+
+    def __init__(self, backend: Any, kernel: Any = None, asarray: Any = None, **options: Any) -> None:
+        self.backend = get_backend(backend or ("auto" if kernel is None else "reference"), **options)
+        self.kernel, self.options = kernel, options
+        self.plan = self.backend.plan
+        if kernel is not None:
+            make = planner(kernel, WatchedKernel, asarray)
+            self.plan = lambda problem: make(problem, self.backend)  # type: ignore[assignment]
+        #: Asked for by name, the reference is a contender like any other: float32 against float64.
+        self.is_reference = backend == "reference" or isinstance(backend, Reference)
+
+    def judge(self, title: str, expected: Expected) -> Report:
+        report, problem = Report(title), expected.problem()
+        try:
+            kernel = self.plan(problem)
+            report.kernel, report.method = (
+                kernel.label,
+                str(ErrorModel.of(expected.dtype, expected.op, kernel)),
+            )
+            report.checks = exercise(kernel, expected, self.plan)
+        except Exception as error:
+            report.checks = [crashed("kernel", error)]
+        else:
+            report.checks += [] if self.is_reference else fallback(kernel)
         return report
-    if type(planned) is ReferenceKernel and not isinstance(backend, Reference):
-        note = f"{backend.name} handed this to the reference, so none of its own code ran"
-        report.checks.append(Check("kernel", UNSUPPORTED, note=note))
+
+    def explain(self, report: Report, expected: Expected, seed: int) -> None:
+        """Experiment with a kernel that failed: hints, the smallest failing shapes and a reproducer."""
+        op, training = expected.op, expected.training
+
+        def results(inputs: list[Any]) -> dict[str, Any]:
+            own = Expected(op, inputs, training, seed)
+            return Trial(self.plan(own.problem()), own).run()
+
+        def truth(inputs: list[Any]) -> Any:
+            return as_tuple(op.compute(*map(widen, inputs))[0])[0]
+
+        def run(inputs: list[Any]) -> Report:
+            return self.judge("", Expected(op, prepare(op, inputs), training, seed))
+
+        explain.add_hints(report, expected.input_names, expected.inputs, expected.dys[0], truth, results)
+        smallest = explain.shrink(expected.inputs, report.failures[0], run)
+        keywords = f", kernel={explain.spelled(self.kernel)}" if self.kernel is not None else ""
+        keywords += f", backend={self.backend.name!r}" * (
+            self.kernel is None or self.backend.name != "reference"
+        )
+        keywords += ", training=False" * (not training) + f", seed={seed}" * (seed != 0)
+        keywords += "".join(f", {key}={value!r}" for key, value in self.options.items())
+        call = f"compare({explain.spelled(op)}, *inputs{keywords})"
+        explain.describe_inputs(report, expected.input_names, smallest, call, op, self.kernel)
+
+
+def in_dtype(op: Op, inputs: Sequence[Any], dtype: Any) -> list[Any]:
+    return prepare(op, [x.astype(dtype) if is_real(x) else x for x in inputs])
+
+
+def compare_op(
+    op: Op,
+    inputs: Sequence[Any],
+    backend: Any,
+    kernel: Any,
+    dtype: Any,
+    training: bool,
+    seed: int,
+    explained: bool,
+    **options: Any,
+) -> Report:
+    contender = Contender(backend, kernel, library_of(inputs), **options)
+    inputs = prepare(op, [to_numpy(x) for x in inputs])
+    expected = Expected(op, in_dtype(op, inputs, dtype) if dtype else inputs, training, seed)
+    require(expected.dtype.name in DTYPES, f"dtype must be one of {DTYPES}, got {expected.dtype}")
+    report = contender.judge(f"compare {label(op)}", expected)
+    if report.verdict == UNSUPPORTED and not dtype and expected.dtype == "float64":
+        narrow = Expected(op, in_dtype(op, inputs, "float32"), training, seed)
+        if (again := contender.judge(report.title, narrow)).verdict != UNSUPPORTED:
+            report, expected = again, narrow
+            report.method += "; there is no float64 kernel, so the inputs were rounded"
+    if report.failures and explained:
+        contender.explain(report, expected, seed)
+    report.about = about(contender.backend)
     return report
 
 
-def compare(
-    op: Op, *inputs: Any, backend: Any = None, kernel: Any = None, training: bool = True, seed: int = 0
-) -> Report:
-    expected = Expected(op, prepare(op, inputs), training, seed)
-    return judge(label(op), expected, get_backend(backend or ("reference" if kernel else "auto")), kernel)
+def verify(
+    backend: str | Backend | None = None,
+    only: Only = None,
+    dtypes: Sequence[str] = DTYPES,
+    *,
+    kernel: Any = None,
+    progress: bool = False,
+    **options: Any,
+) -> Table:
+    """Hold a backend, or one ``kernel`` of your own, to the float64 reference on the cases ``only`` selects.
 
+    There is one row for each case, dtype and mode. ``options`` are the backend's.
+    """
+    from tqdm.auto import tqdm
 
-def conformance(backend: Any, only: Only, dtypes: Sequence[str], options: dict[str, Any]) -> Iterator[Report]:
-    plain = get_backend(backend, **options)
-    for case in select(only):
+    dtypes = as_tuple(dtypes)
+    require(set(dtypes) <= set(DTYPES), f"dtypes must be among {DTYPES}, got {dtypes}")
+    require(kernel is None or only is not None, "only= must say which op the kernel is a twin of")
+    plain = Contender(backend, kernel, **options)
+    table = Table(f"verify {plain.backend.name if kernel is None else explain.spelled(kernel)}", [])
+    smallest: dict[str, tuple[int, Contender, Report, Expected]] = {}
+    for case in tqdm(select(only), "cases", leave=False, disable=not progress):
         try:
-            chosen = get_backend(backend, **options | case.options) if case.options else plain
+            contender = Contender(backend, kernel, **options | case.options) if case.options else plain
         except TypeError:
             continue  # the case is about an option that this backend does not have
-        for dtype in dtypes:
-            inputs = prepare(case.op, case.draw(dtype))
-            for mode in ["training", "inference"][not case.training :]:
-                expected = Expected(case.op, inputs, mode == "training")
-                if expected.training or mode == "inference":
-                    yield judge(f"{case.id} {dtype} {mode}", expected, chosen, thorough=True)
+        for title, expected in _problems(case, dtypes):
+            table.rows.append(row := contender.judge(title, expected))
+            for check in row.checks:
+                if check.passed:
+                    check.forget_arrays()
+                else:
+                    check.hint = check.hint or hints.pattern(check)
+            if not row.failures:
+                continue
+            if kernel is None:
+                row.reproducer = f"lb.verify.verify({plain.backend.name!r}, {case.id!r})"
+            # A case that is tiny hides patterns, so prefer one with some entries to spare.
+            size = abs(sum(x.size for x in expected.inputs if x is not None) - 300)
+            if kernel is not None and size < smallest.get(label(case.op), (size + 1,))[0]:
+                smallest[label(case.op)] = size, contender, row, expected
+    for _, contender, row, expected in smallest.values():
+        contender.explain(row, expected, 0)
+    table.about = about(plain.backend)
+    return table
 
 
-def verify(
-    backend: Any = "auto", only: Only = None, dtypes: Sequence[str] = ("float32", "float64"), **options: Any
-) -> Table:
-    return Table(str(backend), list(conformance(backend, only, dtypes, options)))
+def _problems(case: Case, dtypes: Sequence[str]) -> Iterator[tuple[str, Expected]]:
+    for dtype in dtypes:
+        inputs = prepare(case.op, case.draw(dtype))
+        if case.training and (expected := Expected(case.op, inputs)).training:
+            yield f"{case.id} {dtype} training", expected
+        yield f"{case.id} {dtype} inference", Expected(case.op, inputs, training=False)

@@ -1,29 +1,43 @@
 """Running one kernel in each of the ways that a schedule may run it."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..backend import Backend, Binding, Kernel, Problem, Unsupported
+from ..backend import Backend, Binding, Kernel, Problem, ReferenceKernel
 from ..ops import Array
+from . import hints
 from .expected import Expected, is_real
 from .report import FAIL, UNSUPPORTED, Check
 from .tolerance import ErrorModel, largest
+from .twins import UserKernel
 
 Plan = Callable[[Problem], Kernel]
 
 
 def crashed(name: str, error: Exception) -> Check:
     """An exception is one more finding, so that the cases after it still run."""
-    if isinstance(error, Unsupported):
-        return Check(name, UNSUPPORTED, note=str(error))
+    if isinstance(error, NotImplementedError):
+        return Check(name, UNSUPPORTED, note=str(error) or "not implemented")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}"
     return Check(name, FAIL, note=f"raised {type(error).__name__} at {where}: {error}")
+
+
+def fallback(kernel: Kernel) -> list[Check]:
+    """The reference agrees with itself, which proves nothing about the backend that handed the work to it."""
+    if type(kernel) is not ReferenceKernel:
+        return []
+    return [Check("kernel", UNSUPPORTED, note="the reference ran in its place, which is no pass")]
+
+
+def overwritten(writes: Iterable[tuple[str, str]]) -> list[Check]:
+    hint = "overwritten input: an in-place operator such as *=, or an out= argument?"
+    return [Check(name, FAIL, note=f"{phase} wrote to it", hint=hint) for phase, name in sorted(writes)]
 
 
 def identical(a: Any, b: Any) -> bool:
@@ -38,7 +52,9 @@ class Trial:
         self.model = ErrorModel.of(expected.dtype, expected.op, kernel)
         self.dys = expected.seeds(kernel.problem, self.model)
         self.binding = Binding(kernel, expected.inputs, in_place)
-        self.faults: dict[str, Check] = {}
+        self.writes: set[tuple[str, str]] = set()
+        if isinstance(kernel, UserKernel):
+            self.writes = kernel.subject.overwritten
 
     def run(self, onto: dict[int, Array] | None = None) -> dict[str, Array]:
         """Forward and backward, watching the buffers that the kernel may only read."""
@@ -65,31 +81,38 @@ class Trial:
         results = self.run(onto)
         before = {f"d{expected.input_names[i]}": value for i, value in onto.items()}
         checks = [expected.judge(k, got, self.dys, self.model, before.get(k)) for k, got in results.items()]
-        if repeat:
+        for check in checks:
+            if (
+                check.name in before
+                and not check.passed
+                and hints.close(check.got, check.expected - before[check.name])
+            ):
+                check.hint = f"{hints.OVERWRITE}: it must add to what the buffer holds when asked to"
+        if repeat and all(check.passed for check in checks):
             checks += self._repeat(results)
-        return checks + list(self.faults.values())
+        return checks + overwritten(self.writes)
 
     def _repeat(self, first: dict[str, Array]) -> list[Check]:
         """Run on other values and then on the first again, which shows anything kept between runs."""
-        self.binding.values = [x / 2 if is_real(x) else x for x in self.expected.inputs]
-        other = self.run()
+        halved = Expected(self.expected.op, [x / 2 if is_real(x) else x for x in self.expected.inputs], False)
+        name = halved.output_names[0]
+        self.binding.values = halved.inputs
+        second = halved.judge(name, self.run()[name], halved.dys, self.model)
+        second.name, second.note = f"{name} [second run]", "right the first time: is something cached?"
         self.binding.values = self.expected.inputs
         again = self.run()
         note = "does not repeat bit for bit: is something kept from the run before, or summed in a race?"
-        faults = [Check(name, FAIL, note=note) for name in first if not identical(first[name], again[name])]
-        halved = Expected(self.expected.op, [x / 2 if is_real(x) else x for x in self.binding.values], False)
-        stale = halved.judge(name := halved.output_names[0], other[name], halved.dys, self.model)
-        if not stale.passed and self.expected.judge(name, first[name], self.dys, self.model).passed:
-            faults.append(replace(stale, note="is wrong for a second set of inputs: is something cached?"))
-        return faults
+        faults = [
+            Check(f"{k} [repeated]", FAIL, note=note) for k in first if not identical(first[k], again[k])
+        ]
+        return faults if second.passed else [second, *faults]
 
     def _unchanged(
         self, phase: str, names: Sequence[str], buffers: Sequence[Any], values: Sequence[Any], but_first: bool
     ) -> None:
         for name, buffer, value in list(zip(names, buffers, values))[but_first:]:
             if buffer is not None and not identical(self.kernel.backend.download(buffer), value):
-                note = f"overwritten input: {phase} wrote to {name}, which it may only read"
-                self.faults.setdefault(name, Check(name, FAIL, note=note))
+                self.writes.add(("forward" if ("forward", name) in self.writes else phase, name))
 
 
 def channels_last(problem: Problem, backend: Backend) -> Problem:
@@ -126,13 +149,14 @@ def _only(position: int, flags: Sequence[bool]) -> tuple[bool, ...]:
 def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
     """The plain run's checks and, if those pass, the checks of every other way to run the kernel."""
     checks = Trial(kernel, expected).checks(repeat=True)
-    if not all(check.passed for check in checks):
+    if not all(check.passed for check in checks) or isinstance(kernel, UserKernel):
         return checks  # the variants would only say the same again
 
     def attempt(label: str, problem: Problem, in_place: bool = False, accumulate: bool = False) -> None:
         try:
             own = kernel if problem is kernel.problem else plan(problem)
             found = Trial(own, expected, in_place).checks(accumulate)
+            found += fallback(own) if type(own) is not type(kernel) else []
             checks.extend(replace(c, name=f"{c.name} [{label}]", kernel=own.label) for c in found)
         except Exception as error:
             checks.append(crashed(f"[{label}]", error))

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ...ops import Pooling, Shape
+from ...ops import Chain, Pooling, Relu, Shape
 from ...ops.pooling import MODES
 from .base import Bad, Case, normal, ties
 
@@ -42,4 +42,10 @@ CASES = [
     Bad("leaves a window with no input", Pooling("max", 2, padding=2), (1, 1, 4)),
     Bad("dilation must be an integer of at least 1", Pooling("max", 2, dilation=0), (1, 1, 4)),
     Bad("at least one spatial axis", Pooling("max", 2), (1, 4)),
+]
+
+CASES += [
+    Case(case.name, Chain.of(Relu(), case.op), *case.inputs)
+    for case in CASES
+    if case.name.startswith("max") and not isinstance(case, Bad)
 ]

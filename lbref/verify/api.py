@@ -1,0 +1,84 @@
+"""The two questions: is this gradient right, and does this kernel agree with the reference?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..backend import Backend, get_backend
+from ..ops import Op
+from .cases import Case, label, select
+from .conformance import DTYPES, about, compare_op, verify
+from .op_gradients import check_op
+from .report import Report
+
+
+def gradcheck(
+    subject: Any,
+    *inputs: Any,
+    method: str = "auto",
+    directions: int = 1,
+    wrt: Sequence[str] | None = None,
+    backend: str | Backend | None = None,
+    dtype: str = "float64",
+    seed: int = 0,
+    explain: bool = True,
+) -> Report:
+    """Check a backward pass against finite differences of its forward pass. Nothing given is changed.
+
+    ``gradcheck(op, x, w)``, ``gradcheck((forward, backward), x, w)``, ``gradcheck(model, batch)`` or
+    ``gradcheck(case)``. For plain functions, see ``Functions``.
+
+    method: "entries" moves each entry alone, and turns to LBANN's fourth-order difference wherever a cheaper
+        one disagrees; "lbann" uses it throughout; "directions" moves each whole tensor along ``directions``
+        random directions. "auto" takes "entries" for a small op, and "directions" otherwise.
+    wrt: the inputs or weights to check, by name. By default, all that hold floats.
+    backend: check this backend's float64 kernels, and not the reference.
+    dtype: "float32" for functions that take nothing else, at a far looser tolerance.
+    explain: on a failure, look for the entry, a hint and the smallest failing shapes.
+    """
+    if isinstance(subject, Case):
+        subject, inputs = subject.op, tuple(subject.draw(seed=seed))
+    chosen = None if backend in (None, "reference") else get_backend(backend)
+    settings = {"method": method, "directions": directions, "seed": seed}
+    report = check_op(subject, inputs, chosen, wrt, dtype, explain, **settings)
+    report.about = about(chosen) if chosen else {}
+    return report
+
+
+def compare(
+    subject: Any,
+    *inputs: Any,
+    backend: str | Backend | None = None,
+    kernel: Any = None,
+    dtype: str | None = None,
+    training: bool = True,
+    seed: int = 0,
+    explain: bool = True,
+    **options: Any,
+) -> Any:
+    """Hold a ``backend`` with its ``options``, or a ``kernel`` of your own, to the float64 reference.
+
+    ``compare(op, x, w, backend="onednn")``, ``compare(case, kernel=...)`` and ``compare(model, batch,
+    backend=...)`` give a ``Report``. Without inputs there is a ``Table``: of the op's whole record for a class,
+    ``compare(ops.GRU, kernel=...)``, and of the cases with the same settings for an instance.
+
+    kernel: a pair ``(forward, backward)`` (see ``Functions``), an object with an op's two methods, or a
+        ``Kernel`` class.
+    dtype: by default that of the inputs, or float32 if there is no float64 kernel.
+    training: False plans for inference, and checks only the outputs.
+    """
+    if isinstance(subject, Case):
+        options, training = subject.options | options, training and subject.training
+        subject, inputs = subject.op, tuple(subject.draw(seed=seed))
+    elif isinstance(subject, type) or (isinstance(subject, Op) and not inputs):
+        cases = select(subject) if isinstance(subject, type) else _cases_like(subject)
+        return verify(backend, cases, [dtype] if dtype else DTYPES, kernel=kernel, **options)
+    if not isinstance(subject, Op):
+        raise TypeError(f"compare takes an op, a case or a model first, got {subject!r}")
+    return compare_op(subject, inputs, backend, kernel, dtype, training, seed, explain, **options)
+
+
+def _cases_like(op: Op) -> list[Case]:
+    cases = [case for case in select(label(op)) if case.op == op]
+    if not cases:
+        raise ValueError(f"no case has the settings of {op}: give inputs, or the class for all its cases")
+    return cases
