@@ -1,0 +1,46 @@
+"""Ready-made models and data."""
+
+from .blueprint import Blueprint, random_batch
+from .characters import (
+    ALPHABET,
+    STATES,
+    char_rnn,
+    decode,
+    encode,
+    python_topics,
+    read_text,
+    sample_text,
+    windows,
+    zero_state,
+)
+from .classifiers import classifier, digits_cnn, digits_gru, lenet5, vgg
+from .images import digits
+from .resnet import load_torchvision, resnet18
+from .volumes import balls, cosmoflow, fields, unet
+
+__all__ = [
+    "ALPHABET",
+    "STATES",
+    "Blueprint",
+    "balls",
+    "char_rnn",
+    "classifier",
+    "cosmoflow",
+    "decode",
+    "digits",
+    "digits_cnn",
+    "digits_gru",
+    "encode",
+    "fields",
+    "lenet5",
+    "load_torchvision",
+    "python_topics",
+    "random_batch",
+    "read_text",
+    "resnet18",
+    "sample_text",
+    "unet",
+    "vgg",
+    "windows",
+    "zero_state",
+]
