@@ -14,12 +14,13 @@ from .characters import (
     zero_state,
 )
 from .classifiers import classifier, digits_cnn, digits_gru, lenet5, vgg
-from .images import digits
+from .images import FASHION_CLASSES, digits, fashion_mnist
 from .resnet import load_torchvision, resnet18
 from .volumes import balls, cosmoflow, fields, unet
 
 __all__ = [
     "ALPHABET",
+    "FASHION_CLASSES",
     "STATES",
     "Blueprint",
     "balls",
@@ -31,6 +32,7 @@ __all__ = [
     "digits_cnn",
     "digits_gru",
     "encode",
+    "fashion_mnist",
     "fields",
     "lenet5",
     "load_torchvision",

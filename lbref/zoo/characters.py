@@ -137,7 +137,7 @@ def sample_text(
     seed: int = 0,
     alphabet: str = ALPHABET,
 ) -> str:
-    """``prompt`` and ``length`` more characters, drawn one step at a time. Temperature 0 takes the likeliest."""
+    """``prompt`` and ``length`` more characters, drawn step by step. Temperature 0 takes the likeliest."""
     require(temperature >= 0, f"temperature must not be negative, got {temperature}")
     rng, state, drawn = np.random.default_rng(seed), zero_state(model, 1), []
     codes = list(encode("\n" + prompt, alphabet))
