@@ -1,0 +1,79 @@
+"""How a layer is to be split between ranks."""
+
+from dataclasses import dataclass, fields
+
+from ..ops.base import require, require_count
+
+#: The axes of a grid of ranks, from the one whose ranks lie furthest apart to the nearest.
+AXES = ("sample", "depth", "height", "width", "channel", "filter")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ParallelStrategy:
+    """LBANN's ``ParallelStrategy``. It changes who computes what, never the result. 0 leaves a field unset.
+
+    ``*_groups``
+        How many ranks lie along an axis. Ranks that are left over split the samples. Width is the last dim,
+        height the one before it, and depth the one before that. A layer with a kernel or a matrix cuts it by
+        input ``channel`` (stationary-x), by ``filter`` (stationary-y) or by both (stationary-w).
+    ``*_splits``
+        Into how many pieces the data is cut, if fewer than the groups. A piece is computed by the first of
+        the ranks that share it.
+    ``replications``
+        The model-parallel layout: this many copies of the weights, each for a part of the samples. The ranks
+        that are left over then split the filters.
+    ``sub_branch_tag``, ``sub_branch_resource_percentage``
+        Run on sub-grid 1, 2, ..., which has this share of the ranks. Later layers stay on the sub-grid until
+        they meet another, or until one has ``enable_subgraph`` and no tag.
+    ``collective_join``
+        A sum or concatenation collects all its parents in one exchange (LBANN's COLL), not in turn (PT2PT).
+    """
+
+    sample_groups: int = 0
+    sample_splits: int = 0
+    depth_groups: int = 0
+    depth_splits: int = 0
+    height_groups: int = 0
+    height_splits: int = 0
+    width_groups: int = 0
+    width_splits: int = 0
+    channel_groups: int = 0
+    channel_splits: int = 0
+    filter_groups: int = 0
+    filter_splits: int = 0
+    replications: int = 0
+    enable_subgraph: bool = False
+    sub_branch_tag: int = 0
+    sub_branch_resource_percentage: int = 0
+    collective_join: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool:
+                require(value in (False, True), f"{field.name} must be True or False, got {value!r}")
+            plain = bool(value) if field.type is bool else require_count(field.name, value, least=0)
+            object.__setattr__(self, field.name, plain)
+        for axis in AXES:
+            groups, splits = self.groups(axis), self.splits(axis)
+            require(groups % splits == 0, f"{axis}_splits={splits} must divide {axis}_groups={groups}")
+        share = self.sub_branch_resource_percentage
+        require(share <= 100, f"sub_branch_resource_percentage must be at most 100, got {share}")
+        agree = not self.replications or self.sample_groups in (0, self.replications)
+        require(agree, f"replications={self.replications} contradicts sample_groups={self.sample_groups}")
+
+    def groups(self, axis: str) -> int:
+        return getattr(self, f"{axis}_groups") or 1
+
+    def splits(self, axis: str) -> int:
+        return getattr(self, f"{axis}_splits") or self.groups(axis)
+
+    def __str__(self) -> str:
+        """As LBANN prints it: groups/splits for each axis, then replications, tag, share and the switch."""
+        letters = zip("NCDHWF", ("sample", "channel", "depth", "height", "width", "filter"))
+        axes = [f"{a}: {getattr(self, f'{x}_groups')}/{getattr(self, f'{x}_splits')}" for a, x in letters]
+        branch = f"T: {self.sub_branch_tag}, %: {self.sub_branch_resource_percentage}"
+        return f"{{{', '.join(axes)}, R: {self.replications}, {branch}, e: {int(self.enable_subgraph)}}}"
+
+    def __repr__(self) -> str:
+        return f"ParallelStrategy({', '.join(f'{k}={v}' for k, v in vars(self).items() if v)})"
