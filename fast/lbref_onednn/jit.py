@@ -37,8 +37,8 @@ PARALLEL_WORK = 16384
 class Loop:
     """A function ``(start, stop, *arguments)``, compiled once for each combination of argument types.
 
-    Arguments are arrays, ints, bools, floats (float32, unless given as ``np.float64``), None, and tuples of
-    these. What the function takes from a closure or from globals is a compile-time constant.
+    Arguments are arrays, ints, bools, floats (float32, unless given as ``np.float64``), None, and tuples (named
+    too) of these. What the function takes from a closure or from globals is a compile-time constant.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -89,7 +89,7 @@ def _pack(value: Any, words: list[int]) -> types.Type:
         words += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
         return _array_type(value.dtype, value.ndim, "C" if value.flags.c_contiguous else "A")
     if isinstance(value, tuple):
-        return types.Tuple([_pack(item, words) for item in value])
+        return types.BaseTuple.from_types([_pack(item, words) for item in value], type(value))
     if value is None:
         return types.none
     if isinstance(value, float | np.floating):

@@ -85,7 +85,9 @@ def surprise_backward(
                 if row - first < count:
                     one_hot = where(iota() == np.int64(labels[row]) - c, 1, 0)
                     error = (exp(load(scores, (row, c), classes - c) - top) * share - one_hot) * weight
-                put(dscores, (row, c), error, classes - c, adding)
+                # Zeros spill into this thread's later rows, which spares a masked store for each row.
+                room = (stop - row) * classes - c
+                put(dscores, (row, c), where(iota() < classes - c, error, 0), room, adding)
 
 
 @twins.of(ops.ArgMax)

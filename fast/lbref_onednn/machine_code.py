@@ -66,7 +66,9 @@ def entry(function: Callable[..., None], kinds: tuple[types.Type, ...]) -> int:
         numba.config.CPU_NAME or llvm.get_host_cpu_name(),
         cpu_features(),
     )
-    recipe = repr((target, _file_hash(__file__), _describe(function, set()), list(map(str, kinds))))
+    recipe = repr(
+        (target, _file_hash(__file__), _describe(function, set()), [_describe_type(kind) for kind in kinds])
+    )
     name = f"{function.__name__}_{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
     with global_compiler_lock:
         if name not in _addresses:
@@ -186,6 +188,12 @@ def _file_hash(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
+def _describe_type(kind: types.Type) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return getattr(kind, "fields", None), [_describe_type(item) for item in kind]
+    return str(kind)
+
+
 def _codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -203,8 +211,8 @@ def _describe(value: Any, seen: set[int]) -> Any:
         return value.dtype.str, value.shape, value.tobytes()
     if isinstance(value, tuple | list):
         return [_describe(item, seen) for item in value]
-    if not isinstance(value, FunctionType):
-        return repr(value).partition(" at 0x")[0]
+    if not isinstance(value, FunctionType):  # of a named tuple's class, the order of the fields counts
+        return repr(value).partition(" at 0x")[0], getattr(value, "_fields", None)
     if id(value) in seen:
         return value.__qualname__
     seen.add(id(value))

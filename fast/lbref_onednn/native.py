@@ -21,6 +21,7 @@ CPU_ENGINE = IN_ORDER_STREAM = USER_SCRATCHPAD = FORMAT_ANY = 1
 SEQUENTIAL_RUNTIME, OPENMP_RUNTIME = 1, 2
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD = 64, 96, 128
 CONVOLUTION_DIRECT, DECONVOLUTION_DIRECT = 0x1, 0xA
+POOLING_AVERAGE, POOLING_AVERAGE_NO_PAD = 0x2FF, 0x3FF
 RELU, TANH, LOGISTIC, BINARY_ADD = 0x20, 0x21, 0x29, 0x1FFF0
 LEFT_TO_RIGHT, RIGHT_TO_LEFT, BIDIRECTIONAL_CONCAT = 1, 2, 3
 DIFF_WEIGHTS_OVERWRITE = 1
@@ -82,6 +83,8 @@ def _pointers(count: int) -> list[Any]:
 _PRIMITIVES = {
     "binary": [c_int, *_pointers(3)],
     "matmul": _pointers(4),
+    "pooling_forward": [c_int, c_int, *_pointers(7)],
+    "pooling_backward": [c_int, *_pointers(8)],
     "inner_product_forward": [c_int, *_pointers(4)],
     "inner_product_backward_data": _pointers(4),
     "inner_product_backward_weights": _pointers(5),

@@ -1,12 +1,14 @@
 """The parts of batch normalization. Each makes one pass over the tensor forward, and one backward."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, channels_last
+from lbref.backend import Buffers, Call, Problem, Spec, channels_last
+from lbref.ops.normalization import bessel, count_per_channel
 
 from .arithmetic import Entrywise, add_up, same
 from .jit import helper
@@ -153,6 +155,65 @@ class RunningAverage(LoopKernel):
         decay = float(self.op.decay)
         weights = decay, 1 - decay, (1 - decay) * float(self.op.correction)
         return [entrywise(running_average, self.inputs[0].size, (*buffers.inputs, weights), buffers.outputs)]
+
+
+@twins.of(ops.BatchNormalization)
+@twins.of(ops.BatchNormalization, ops.Relu)
+@twins.of(ops.BatchNormalization, ops.Sum)
+@twins.of(ops.BatchNormalization, ops.Sum, ops.Relu)
+class BatchNormalization(LoopKernel):
+    """The three kernels above, in turn. Inputs: x, scale, bias, the running statistics, then a sum's other terms."""
+
+    def plan(self) -> None:
+        x, scale, bias, running, _, *addends = self.inputs
+        chain = self.op if isinstance(self.op, ops.Chain) else ops.Chain.of(self.op)
+        (op, *tail), correction = chain.ops, bessel(count_per_channel(x.shape))
+        normalize = replace(chain, ops=(ops.Normalize(op.epsilon), *tail))
+        self.moments = self.part(Moments, ops.Moments(), x)
+        self.normalize = self.part(Normalize, normalize, x, scale, scale, scale, bias, *addends)
+        self.average = running and self.part(
+            RunningAverage, ops.RunningAverage(op.decay, correction), *[scale] * 4
+        )
+        self.lay_out(channels_last(x.ndim), [0, *self.normalize.addends])
+        self.needs_inputs, self.needs_outputs = [0], self.normalize.needs_outputs
+        self.accumulates = [0, 1, 2, *self.normalize.addends]
+        statistics = Spec((2, scale.size), np.float32)
+        self.saved = {"statistics": statistics, **self.normalize.saved}
+        self.forward_scratch = self.moments.forward_scratch
+        self.backward_scratch = {
+            "dstatistics": statistics,
+            **self.moments.backward_scratch,
+            **self.normalize.backward_scratch,
+        }
+
+    def part(self, kernel: type[LoopKernel], op: ops.Op, *inputs: Spec) -> Any:
+        return kernel(Problem.of(op, inputs), self.backend)
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        (x, *given), (y, *averages), statistics = (
+            buffers.inputs,
+            buffers.outputs,
+            list(buffers.saved["statistics"]),
+        )
+        calls = self.moments.forward(replace(buffers, inputs=[x], outputs=statistics))
+        if self.average:
+            calls += self.average.forward(replace(buffers, inputs=statistics + given[2:4], outputs=averages))
+        inputs = [x, *statistics, *given[:2], *given[4:]]
+        return calls + self.normalize.forward(replace(buffers, inputs=inputs, outputs=[y]))
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        (dx, *dgiven), dstatistics = buffers.dinputs, list(buffers.scratch["dstatistics"])
+        dinputs = [dx, *dstatistics, *dgiven[:2], *dgiven[4:]]
+        accumulate = {
+            {1: 3, 2: 4}.get(i, i) for i in buffers.accumulate
+        }  # where Normalize has scale and bias
+        calls = self.normalize.backward(replace(buffers, dinputs=dinputs, accumulate=accumulate))
+        if dx is None:
+            return calls
+        outputs = list(buffers.saved["statistics"])
+        return calls + self.moments.backward(
+            replace(buffers, inputs=buffers.inputs[:1], outputs=outputs, doutputs=dstatistics, accumulate={0})
+        )
 
 
 @twins.of(ops.CorrectVariance)

@@ -3,6 +3,9 @@
 A tensor is (samples, rows, columns, channels): the last spatial axis gives the columns, and all the others the
 rows. For each row and each column of the result, a table lists those of the source that it draws on. Backward
 is the same gather with the tables transposed, so no two threads add to one entry.
+
+A vector that passes the last channel spills into the next column, which is written after it. That spares all
+but a row's last vector a masked store, which costs as much as twenty plain ones on some CPUs.
 """
 
 import functools
@@ -12,80 +15,83 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Spec, Unsupported, channels_last
+from lbref.backend import Backend, Buffers, Call, Kernel, Problem, Spec, Unsupported, channels_last
 from lbref.ops import Array
 from lbref.ops.window import Axis, Window
 
-from .jit import helper, loop
-from .simd import LANES, load, put, store, vector, where
+from .jit import Loop, loop
+from .native import FORWARD_TRAINING, POOLING_AVERAGE, POOLING_AVERAGE_NO_PAD
+from .primitive import primitive
+from .simd import LANES, iota, load, put, store, vector, where
 from .sweep import LoopKernel, flat
-from .twins import twins
+from .twins import require_float32, twins
 
 POINT = Axis(inputs=1, outputs=1, kernel=1, stride=1, dilation=1, before=0, after=0)
+#: The widths of the tables for windows of 2 x 2, 3 x 3 and 2 x 2 x 2 that halve a tensor.
+UNROLLED = (1, 1), (2, 2), (3, 3), (4, 2)
 
 
 class Table(NamedTuple):
-    """A sparse matrix by rows: result ``i`` draws on ``sources[starts[i]:starts[i + 1]]``."""
+    """Result ``i`` draws on ``sources[i]``. One with fewer than the most repeats a source, under a void label."""
 
-    starts: Array
     sources: Array  # offsets into a sample
     labels: Array  # for a maximum, a part of the tap's number; for a mean, a factor of its weight
 
 
-@helper
-def entries(table: Any, i: int) -> range:
-    return range(table[0][np.uint64(i)], table[0][np.uint64(i + 1)])
-
-
-@helper
-def entry(table: Any, i: int) -> tuple[Any, Any]:
-    return table[1][np.uint64(i)], table[2][np.uint64(i)]
-
-
-@loop
-def largest(
-    start: int, stop: int, tables: Any, x: Array, y: Array, winners: Any, floor: float, nobody: int
-) -> None:
-    (rows, columns), (_, width, channels) = tables, y.shape
-    height = len(rows[0]) - 1
-    for line in range(start, stop):
-        sample, row = line // height, line % height
-        for column in range(width):
-            for c in range(0, channels, LANES):
-                top, winner = vector(floor, np.float32), vector(nobody, np.int32)
-                for i in entries(rows, row):
-                    down, high_tap = entry(rows, i)
-                    for j in entries(columns, column):
-                        along, low_tap = entry(columns, j)
-                        value = load(x, (sample, down + along + c), channels - c)
-                        wins = ~(value <= top) & (top == top)  # the first NaN wins for good
-                        top, winner = where(wins, value, top), where(wins, high_tap + low_tap, winner)
-                store((y, winners), (line, column, c), (top, winner), channels - c)
+def unrolled(rows: Table, columns: Table) -> tuple[int, int]:
+    """The tables' widths, for a loop to take as constants, or zeros if they are not worth a loop of their own."""
+    widths = rows.sources.shape[1], columns.sources.shape[1]
+    return widths if widths in UNROLLED else (0, 0)
 
 
 @functools.cache
-def gather(by_winner: bool) -> Any:
+def largest(high: int, wide: int) -> Loop:
     @loop
-    def gather(start: int, stop: int, tables: Any, x: Array, winners: Any, y: Array, adding: bool) -> None:
-        (rows, columns), (_, width, channels) = tables, y.shape
-        height = len(rows[0]) - 1
+    def largest(
+        start: int, stop: int, tables: Any, channels: int, x: Array, y: Array, winners: Any, begin: Any
+    ) -> None:
+        rows, columns = tables
         for line in range(start, stop):
-            sample, row = line // height, line % height
-            for column in range(width):
+            sample, row = divmod(np.uint64(line), np.uint64(len(rows.sources)))
+            for column in range(len(columns.sources)):
+                for c in range(0, channels, LANES):
+                    top, winner = vector(begin[0], np.float32), vector(begin[1], np.int32)
+                    for i in range(high or rows.sources.shape[1]):
+                        for j in range(wide or columns.sources.shape[1]):
+                            source = rows.sources[row, i] + columns.sources[column, j] + c
+                            value = load(x, (sample, source), x.shape[1] - source)
+                            wins = ~(value <= top) & (top == top)  # the first NaN wins for good
+                            top = where(wins, value, top)
+                            winner = where(wins, rows.labels[row, i] + columns.labels[column, j], winner)
+                    target = column * channels + c
+                    store((y, winners), (line, target), (top, winner), y.shape[1] - target)
+
+    return largest
+
+
+@functools.cache
+def gather(by_winner: bool, high: int, wide: int) -> Loop:
+    @loop
+    def gather(
+        start: int, stop: int, tables: Any, channels: int, x: Array, winners: Any, y: Array, adding: bool
+    ) -> None:
+        rows, columns = tables
+        for line in range(start, stop):
+            sample, row = divmod(np.uint64(line), np.uint64(len(rows.sources)))
+            for column in range(len(columns.sources)):
                 for c in range(0, channels, LANES):
                     result = vector(0, np.float32)
-                    for i in entries(rows, row):
-                        down, row_label = entry(rows, i)
-                        part = vector(0, np.float32)
-                        for j in entries(columns, column):
-                            along, column_label = entry(columns, j)
-                            value, winner = load((x, winners), (sample, down + along + c), channels - c)
+                    for i in range(high or rows.sources.shape[1]):
+                        for j in range(wide or columns.sources.shape[1]):
+                            source = rows.sources[row, i] + columns.sources[column, j] + c
+                            value, winner = load((x, winners), (sample, source), x.shape[1] - source)
+                            a, b = rows.labels[row, i], columns.labels[column, j]
                             if by_winner:
-                                part += where(winner == row_label + column_label, value, 0)
-                            else:
-                                part += value * column_label
-                        result += part if by_winner else part * row_label
-                    put(y, (line, column, c), result, channels - c, adding)
+                                result += where(vector(winner, np.int32) == a + b, value, 0)
+                            elif a and b:
+                                result += value * (a * b)
+                    target, result = column * channels + c, where(iota() < channels - c, result, 0)
+                    put(y, (line, target), result, y.shape[1] - target, adding)
 
     return gather
 
@@ -100,15 +106,16 @@ def table(op: ops.Pooling, window: Window, backward: bool, pitch: int, taps_apar
         outputs = np.add.outer(outputs * axis.outputs, output).ravel()
         taps = np.add.outer(taps * axis.kernel, tap).ravel()
     if op.mode == "max":
-        labels = (taps * taps_apart).astype(np.int32)
+        labels, void = (taps * taps_apart).astype(np.int32), np.int32(-(2**30))
     else:
-        labels = (1 / op.divisor(window).ravel()[outputs]).astype(np.float32)
+        labels, void = (1 / op.divisor(window).ravel()[outputs]).astype(np.float32), np.float32(0)
     results, sources, shape = (
         (inputs, outputs, window.inputs) if backward else (outputs, inputs, window.outputs)
     )
-    order = np.argsort(results, kind="stable")
-    starts = np.searchsorted(results[order], np.arange(prod(shape) + 1))
-    return Table(starts, sources[order] * pitch, labels[order])
+    counts = np.bincount(results, minlength=prod(shape))[:, None]
+    places = np.arange(counts.max())
+    picks = np.argsort(results, kind="stable")[counts.cumsum()[:, None] - np.maximum(counts - places, 1)]
+    return Table(sources[picks] * pitch, np.where(places < counts, labels[picks], void))
 
 
 @twins.of(ops.Pooling)
@@ -123,6 +130,7 @@ class Pooling(LoopKernel):
         if self.relu and not self.maximum:
             raise Unsupported("a ReLU passes through a maximum, but not through a mean")
         self.lay_out(channels_last(x.ndim), [0])
+        self.channels = x.shape[1]
         self.rows, self.columns = Window(window[:-1] or [POINT]), Window(window[-1:])
         self.work = self.outputs[0].size // x.shape[1] * window.size * max(x.shape[1], 2 * LANES)
         if self.maximum and self.problem.training:
@@ -131,7 +139,7 @@ class Pooling(LoopKernel):
             }
 
     def tables(self, backward: bool) -> tuple[Any, ...]:
-        channels, (last,) = self.inputs[0].shape[1], self.columns
+        channels, (last,) = self.channels, self.columns
         width = last.outputs if backward else last.inputs
         return (
             table(self.pooling, self.rows, backward, width * channels, last.kernel),
@@ -140,17 +148,49 @@ class Pooling(LoopKernel):
 
     def forward(self, buffers: Buffers) -> list[Call]:
         x, y, winners = samples(buffers.inputs[0]), lines(buffers.outputs[0]), buffers.saved.get("winners")
-        if not self.maximum:
-            return [gather(False).bind(len(y), self.tables(False), x, None, y, False, work=self.work)]
-        winners = winners if winners is None else winners.reshape(y.shape)
-        begin = (0.0, -1) if self.relu else (-np.inf, 0)
-        return [largest.bind(len(y), self.tables(False), x, y, winners, *begin, work=self.work)]
+        tables = self.tables(backward=False)
+        if self.maximum:
+            winners = winners if winners is None else winners.reshape(y.shape)
+            body, rest = largest(*unrolled(*tables)), (y, winners, (0.0, -1) if self.relu else (-np.inf, 0))
+        else:
+            body, rest = gather(False, *unrolled(*tables)), (None, y, False)
+        return [body.bind(len(y), tables, self.channels, x, *rest, work=self.work)]
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        dy, dx = samples(buffers.doutputs[0]), lines(buffers.dinputs[0])
+        dy, dx, tables = samples(buffers.doutputs[0]), lines(buffers.dinputs[0]), self.tables(backward=True)
         winners = buffers.saved["winners"].reshape(dy.shape) if self.maximum else None
-        arguments = self.tables(True), dy, winners, dx, 0 in buffers.accumulate
-        return [gather(self.maximum).bind(len(dx), *arguments, work=self.work)]
+        arguments = tables, self.channels, dy, winners, dx, 0 in buffers.accumulate
+        return [gather(self.maximum, *unrolled(*tables)).bind(len(dx), *arguments, work=self.work)]
+
+
+@twins.of(ops.Pooling, priority=1)
+class PrimitivePooling(Kernel):
+    """oneDNN's own means, which beat the gather once the channels fill a vector."""
+
+    name = "pooling"
+
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        super().__init__(problem, backend)
+        require_float32(problem)
+        x, y = self.inputs[0].channels_last(), self.outputs[0].channels_last()
+        window, counts_padding = self.op.window(x.shape), self.op.mode == "average"
+        if self.op.mode == "max":
+            raise Unsupported("oneDNN's maximum drops NaN, which would hide a model that has diverged")
+        if x.shape[1] < LANES or len(window) > 3 or any(axis.dilation > 1 for axis in window):
+            raise Unsupported("oneDNN is slow with few channels or with dilation, and stops at 3 dims")
+        if counts_padding and any(axis.overhang > axis.after for axis in window):
+            raise Unsupported("oneDNN would count what ceil_mode adds as padding")
+        geometry = zip(*[(a.stride, a.kernel, 0, a.before, max(a.overhang, 0)) for a in window])
+        settings = POOLING_AVERAGE if counts_padding else POOLING_AVERAGE_NO_PAD, x, y, *geometry
+        self.inputs, self.outputs, self.needs_inputs = [x], [y], ()
+        self.pool = primitive("pooling_forward", FORWARD_TRAINING, *settings)
+        self.unpool = primitive("pooling_backward", *settings, self.pool)
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return [self.pool.bind(src=buffers.inputs[0], dst=buffers.outputs[0])]
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        return [self.unpool.bind(diff_dst=buffers.doutputs[0], diff_src=buffers.dinputs[0])]
 
 
 def samples(array: Array) -> Array:
@@ -158,5 +198,5 @@ def samples(array: Array) -> Array:
 
 
 def lines(array: Array) -> Array:
-    """(the rows of all samples, columns, channels)."""
-    return flat(array).reshape(-1, array.shape[-1], array.shape[1])
+    """(the rows of all samples, columns * channels)."""
+    return flat(array).reshape(-1, array.shape[-1] * array.shape[1])
