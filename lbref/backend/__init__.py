@@ -4,6 +4,7 @@ from .adapter import ReferenceKernel
 from .base import Backend, Reference, Twins
 from .direct import Binding, Twin
 from .kernel import Buffers, Call, Kernel, Pack, Problem, Unsupported
+from .recent import Recent
 from .select import BackendUnavailable, get_backend
 from .spec import Order, Spec, channels_last
 
@@ -17,6 +18,7 @@ __all__ = [
     "Order",
     "Pack",
     "Problem",
+    "Recent",
     "Reference",
     "ReferenceKernel",
     "Spec",

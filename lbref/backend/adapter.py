@@ -16,6 +16,8 @@ class ReferenceKernel(Kernel):
     """Calls the op's own ``forward`` and ``backward``, and copies what they return into the buffers."""
 
     name = "numpy"
+    #: Marks the calls as ones that a device cannot record and replay.
+    on_host = True
 
     def __init__(self, problem: Problem, backend: "Backend") -> None:
         super().__init__(problem, backend)
@@ -55,7 +57,7 @@ class ReferenceKernel(Kernel):
                     saved = saved._replace(y=self.operand(buffers.outputs[0]))  # keep one copy, not two
                 buffers.notes["saved"] = saved
 
-        return [run]
+        return self._marked(run)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         names = self.op.input_names(len(self.inputs))
@@ -63,12 +65,17 @@ class ReferenceKernel(Kernel):
 
         def run() -> None:
             gradients = as_tuple(self.op.backward(buffers.notes.pop("saved"), *map(self.operand, doutputs)))
-            for i, buffer in enumerate(buffers.dinputs):
+            # The first comes last: in place it overwrites dy, of which the others may be views.
+            for i, buffer in reversed(list(enumerate(buffers.dinputs))):
                 if buffer is not None:
                     value = gradients[i] if i < len(gradients) else None
                     self.store(buffer, value, f"the gradient of {names[i]}", add=i in buffers.accumulate)
 
-        return [run]
+        return self._marked(run)
+
+    def _marked(self, call: Any) -> list[Call]:
+        call.on_host = self.on_host
+        return [call]
 
     def _zeros(self, output: int) -> Array:
         zeros = self.backend.empty(self.outputs[output])

@@ -88,7 +88,7 @@ class Backend:
         return self.fusion and any(self.twins.matching(types))
 
     def weight_order(self, op: Op, position: int, shape: Shape) -> Order | None:
-        """How to store the weight that is input ``position`` of ``op``, whatever the batch. None: row-major."""
+        """How to store the weight that is input ``position`` of ``op``, for any batch. None is row-major."""
         return None
 
     def about(self) -> dict[str, str]:

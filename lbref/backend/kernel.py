@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..ops import Array, Op
-from ..ops.base import shapes_of
+from ..ops.base import describe_outputs
 from .spec import Spec
 
 if TYPE_CHECKING:
@@ -31,9 +31,7 @@ class Problem:
     @classmethod
     def of(cls, op: Op, inputs: Sequence[Spec | None], training: bool = True) -> "Problem":
         """``op`` on its own. In training, every gradient that exists is wanted."""
-        shapes = op.output_shapes(*shapes_of(inputs))
-        dtypes = op.output_dtypes(*[spec and spec.dtype for spec in inputs])
-        outputs = tuple(map(Spec, shapes, dtypes if isinstance(dtypes, tuple) else [dtypes] * len(shapes)))
+        outputs = tuple(Spec(*output) for output in describe_outputs(op, inputs))
 
         def flags(specs: Sequence[Spec | None]) -> tuple[bool, ...]:
             return tuple(
@@ -127,7 +125,7 @@ class Buffers:
     def pack(
         self, key: Hashable, spec: Spec, fill: Callable[[Array], list[Call]], sources: Sequence[int]
     ) -> tuple[Array, list[Call]]:
-        """For inference: an array that ``fill`` derives from the inputs ``sources``, and the calls to run first.
+        """For inference: an array that ``fill`` derives from inputs ``sources``, and calls to run first.
 
         If those inputs are weights there are no such calls: the array is refilled only when the weights
         change, and shared by all bindings that give the same ``key``. ``fill`` must not use scratch buffers.

@@ -67,6 +67,21 @@ class CheckedOp(Op):
             cls.forward = _checking(cls.forward)
 
 
+class Adopted(Op):
+    """Any object with an op's ``forward`` and ``backward``, as an ``Op``."""
+
+    def __init__(self, op: Any) -> None:
+        if isinstance(op, type) or not all(hasattr(op, method) for method in ("forward", "backward")):
+            raise TypeError(f"expected an instance of an op, with forward and backward, got {op!r}")
+        self.op = op
+
+    def forward(self, *x: Any) -> tuple[Any, Any]:
+        return self.op.forward(*x)
+
+    def backward(self, saved: Any, *dy: Any) -> Any:
+        return self.op.backward(saved, *dy)
+
+
 def _checking(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def checked(op: Op, *inputs: Any, **named: Any) -> Any:
@@ -120,6 +135,22 @@ def input_dtype(op: Op, name: str, given: np.dtype, real: np.dtype) -> np.dtype:
     return given
 
 
+def describe_outputs(op: Op, inputs: Sequence[Any]) -> list[tuple[Shape, np.dtype]]:
+    """The shape and dtype of each output, from those of the inputs. An op with no shape rule is tried out."""
+    if type(op).output_shapes is Op.output_shapes:
+        samples = [x and np.full(x.shape, x.dtype.kind == "f", x.dtype) for x in inputs]
+        with np.errstate(all="ignore"):
+            result = op.compute(*samples)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(f"{type(op).__name__}.forward must return (y, saved)")
+        real = next((x.dtype for x in inputs if x and x.dtype.kind == "f"), None)
+        outputs = map(np.asarray, as_tuple(result[0]))
+        return [(y.shape, real if y.dtype.kind == "f" and real is not None else y.dtype) for y in outputs]
+    shapes = op.output_shapes(*shapes_of(inputs))
+    dtypes = op.output_dtypes(*[x and x.dtype for x in inputs])
+    return list(zip(shapes, dtypes if isinstance(dtypes, tuple) else [dtypes] * len(shapes)))
+
+
 def shapes_of(tensors: Sequence[Any]) -> list[Any]:
     return [None if tensor is None else tuple(tensor.shape) for tensor in tensors]
 
@@ -141,7 +172,7 @@ def require_shape(name: str, shape: Shape | None, expected: Shape) -> None:
 
 
 def require_count(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+    if not isinstance(value, (int, np.integer)) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)
 

@@ -5,6 +5,7 @@ two such numbers is exact in float32. The weights are rounded on their way into 
 an update far below 1/256 of a weight still counts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,6 @@ from .linear import ChannelwiseFullyConnected, FullyConnected
 from .recurrent import GRU, LSTM, RNN
 from .scan import Parameters, Recurrent, State
 
-#: Rounding to bfloat16 changes a number by at most this fraction of it.
-ROUNDOFF = 2.0**-8
 #: The inputs that are factors of a matrix product. Biases and cell states are only ever added.
 FACTORS = ("x", "kernel", "matrix", "ih_matrix", "hh_matrix", "hidden", "projection")
 
@@ -35,8 +34,8 @@ class _RoundedState(Recurrent):
         return (to_bfloat16(hidden), *rest), gates
 
 
-_CELLS = {cell: type(cell.__name__, (_RoundedState, cell), {}) for cell in (RNN, GRU, LSTM)}
-PRODUCTS = (Convolution, Deconvolution, FullyConnected, ChannelwiseFullyConnected, *_CELLS)
+ROUNDED_CELLS = {cell: type(cell.__name__, (_RoundedState, cell), {}) for cell in (RNN, GRU, LSTM)}
+PRODUCTS = (Convolution, Deconvolution, FullyConnected, ChannelwiseFullyConnected, *ROUNDED_CELLS)
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,32 @@ class InBFloat16(Op):
 
     op: Op
 
+    precision = "bfloat16"
     integer_inputs = ("lengths",)
     backward_needs = ("hh_bias",)  # of the other inputs, the op saves rounded copies
 
     def __post_init__(self) -> None:
         require(type(self.op) in PRODUCTS, f"{type(self.op).__name__} has no bfloat16 form")
 
+    @property
+    def inner(self) -> Op:
+        """What is applied to the rounded inputs."""
+        return ROUNDED_CELLS[type(self.op)](**vars(self.op)) if isinstance(self.op, Recurrent) else self.op
+
+    def factors(self, inputs: Sequence[Any]) -> list[int]:
+        """The positions of the inputs that are rounded."""
+        return [
+            i
+            for i, name in enumerate(self.input_names(len(inputs)))
+            if name in FACTORS and inputs[i] is not None
+        ]
+
     def forward(self, *inputs: Any) -> tuple[Any, Any]:
         return self.compute(*prepare(self.op, inputs))
 
     def compute(self, *inputs: Any) -> tuple[Any, Any]:
-        op = _CELLS[type(self.op)](**vars(self.op)) if type(self.op) in _CELLS else self.op
-        named = zip(self.input_names(len(inputs)), inputs)
-        return op.compute(*[to_bfloat16(x) if name in FACTORS and x is not None else x for name, x in named])
+        factors = self.factors(inputs)
+        return self.inner.compute(*[to_bfloat16(x) if i in factors else x for i, x in enumerate(inputs)])
 
     def backward(self, saved: Any, dy: Array, *dfinal: Array | None) -> tuple[Array | None, ...]:
         return self.op.backward(saved, to_bfloat16(dy), *dfinal)

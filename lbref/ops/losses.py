@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -179,7 +179,7 @@ class Objective(CheckedOp):
     backward_needs = ()
 
     def forward(self, *term: Array) -> tuple[Array, list[Shape]]:
-        total = np.stack([scale * values.sum() for scale, values in zip(self.scales, term)]).sum()
+        total: Any = sum(scale * values.sum() for scale, values in zip(self.scales, term))
         return total, [values.shape for values in term]
 
     def backward(self, shapes: list[Shape], dy: Array) -> tuple[Array, ...]:

@@ -170,7 +170,7 @@ class BatchNormalization(CheckedOp):
     def backward(self, saved: Saved, dy: Array, *drunning: Array) -> tuple[Array | None, ...]:
         dx, dmean, dvariance, dscale, dbias = Normalize(self.epsilon).backward(saved.normalize, dy)
         (through_moments,) = Moments().backward(saved.moments, dmean, dvariance)
-        return dx + through_moments, dscale, dbias, None, None
+        return dx + through_moments, dscale, dbias, np.zeros_like(dbias), np.zeros_like(dbias)
 
     def output_shapes(
         self, x: Shape, scale: Shape, bias: Shape, mean: Shape | None = None, variance: Shape | None = None

@@ -64,7 +64,8 @@ class GRU(Recurrent):
     def step(self, a: Array, state: State, parameters: Parameters) -> tuple[State, Gates]:
         (hidden,), (matrix, bias) = state, parameters
         gated = 2 * hidden.shape[1]  # the rows of the reset and update gates
-        reset, update = np.hsplit(sigmoid(a[:, :gated] + hidden @ matrix[:gated].T + bias[:gated]), 2)
+        both = sigmoid(a[:, :gated] + hidden @ matrix[:gated].T + bias[:gated])
+        reset, update = both[:, : gated // 2], both[:, gated // 2 :]
         if self.linear_before_reset:
             recalled = hidden @ matrix[gated:].T + bias[gated:]
             candidate = np.tanh(a[:, gated:] + reset * recalled)

@@ -51,26 +51,26 @@ class Recurrent(CheckedOp):
         self, x: Array, ih_matrix: Array, ih_bias: Array, parameters: Parameters, state: State, lengths: Any
     ) -> tuple[State, Trace]:
         batch, steps, _ = x.shape
-        limit = np.full(batch, steps) if lengths is None else lengths
-        valid = (np.arange(steps) < limit[:, None])[..., None]
+        limit = np.full(batch, steps, like=x) if lengths is None else lengths
+        valid = (np.arange(steps, like=x) < limit[:, None])[..., None]
         x = np.where(valid, x, 0)  # selected, not multiplied: padding may hold NaN
         a = x @ ih_matrix.T + ih_bias  # the input's share of the gates does not wait for the state
         width = a.shape[2] // self.num_gates
-        y, *before = (np.zeros((batch, steps, s.shape[1]), x.dtype) for s in (state[0], *state))
-        gates = self.Gates(*np.zeros((len(self.Gates._fields), batch, steps, width), x.dtype))
+        y, *before = (np.zeros((batch, steps, s.shape[1]), x.dtype, like=x) for s in (state[0], *state))
+        gates = self.Gates(*np.zeros((len(self.Gates._fields), batch, steps, width), x.dtype, like=x))
         for t in self.times(steps):
-            new, now = self.step(a[:, t], state, parameters)
+            (new, now), live = self.step(a[:, t], state, parameters), valid[:, t]
             for history, value in zip((y, *before, *gates), (new[0], *state, *now)):
-                history[:, t] = np.where(valid[:, t], value, 0)
-            state = _select(valid[:, t], new, state)
+                np.copyto(history[:, t], value, where=live)
+            state = _select(live, new, state)
         return (y, *state), Trace(x, valid, ih_matrix, parameters, tuple(before), gates)
 
     def scan_back(self, trace: Trace, dy: Array, *dfinal: Array | None) -> tuple[Array, State, Parameters]:
         """Backpropagation through time: the gradients of a at every step, the first state, the parameters."""
         batch, steps, _ = dy.shape
-        zeros = tuple(np.zeros((batch, s.shape[2]), dy.dtype) for s in trace.before)
+        zeros = tuple(np.zeros((batch, s.shape[2]), dy.dtype, like=dy) for s in trace.before)
         dstate = tuple(zero if d is None else d for d, zero in zip(dfinal, zeros))
-        da = np.zeros((batch, steps, len(trace.ih_matrix)), dy.dtype)
+        da = np.zeros((batch, steps, len(trace.ih_matrix)), dy.dtype, like=dy)
         dparameters = tuple(np.zeros_like(p) for p in trace.parameters)
         for t in self.times(steps)[::-1]:
             # The hidden state went two ways, to the output and to the next step, so two gradients meet.
@@ -124,7 +124,7 @@ class Recurrent(CheckedOp):
 
 
 def initial(state: Array | None, x: Array, size: int) -> Array:
-    return np.zeros((len(x), size), x.dtype) if state is None else state.copy()
+    return np.zeros((len(x), size), x.dtype, like=x) if state is None else state.copy()
 
 
 def input_gradients(trace: Trace, da: Array) -> tuple[Array, Array, Array]:

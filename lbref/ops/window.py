@@ -65,7 +65,10 @@ class Window(tuple[Axis, ...]):
         """im2col: (N, C, *inputs) -> (C, taps, N, *outputs), the value under each tap of each window."""
         padded, inside = self._padded(x, x.shape[1], x.shape[0], fill)
         padded[inside] = x.swapaxes(0, 1)
-        return np.stack([padded[tap] for tap in self._taps()], axis=1)
+        patches = np.empty_like(padded, shape=(x.shape[1], self.size, len(x), *self.outputs))
+        for i, tap in enumerate(self._taps()):
+            patches[:, i] = padded[tap]
+        return patches
 
     def fold(self, patches: Array) -> Array:
         """col2im, the adjoint of ``unfold``: an input collects from every tap that read it."""
@@ -123,6 +126,8 @@ def slide_back(
 
 def per_axis(name: str, value: Ints, rank: int, least: int = 1) -> Shape:
     """A setting given as one integer or as one for each spatial axis, as a tuple."""
+    if isinstance(value, int):
+        return (require_count(name, value, least),) * rank
     return tuple(require_count(name, item, least) for item in _spread(name, value, rank))
 
 

@@ -1,0 +1,20 @@
+"""A bounded cache, so that inputs of ever-new shapes cannot fill the memory."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+class Recent(dict[Hashable, Any]):
+    """The values of the ``limit`` keys that were used last.
+
+    Unlike ``functools.lru_cache`` on a method, it makes no cycle, so its owner's memory is freed at once.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def find(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        value = self[key] = self.pop(key) if key in self else make()
+        if len(self) > self.limit:
+            del self[next(iter(self))]
+        return value

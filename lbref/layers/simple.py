@@ -1,0 +1,189 @@
+"""Layers without weights. Most are one op, which has the equations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import ops
+from ..ops.base import require
+from ..ops.window import Ints, Padding
+from .base import Layer, Lowering
+from .graph import Tensor
+from .sources import check_batch_axis
+
+
+class Unary(Layer):
+    def __init__(self, parent: Layer, **options: Any) -> None:
+        super().__init__(parent, **options)
+
+
+class Variadic(Layer):
+    def __init__(self, *parents: Any, **options: Any) -> None:
+        listed = len(parents) == 1 and isinstance(parents[0], list | tuple)
+        super().__init__(*(parents[0] if listed else parents), **options)
+
+    def setup(self) -> None:
+        require(self.operands and None not in self.operands, "it needs one or more layers as parents")
+
+
+class Relu(Unary):
+    """max(x, 0)."""
+
+    op = ops.Relu()
+
+
+class Sigmoid(Unary):
+    """1 / (1 + exp(-x))."""
+
+    op = ops.Sigmoid()
+
+
+class Tanh(Unary):
+    """tanh(x)."""
+
+    op = ops.Tanh()
+
+
+class StopGradient(Unary):
+    """The input, treated as a constant."""
+
+    op = ops.StopGradient()
+
+
+class LeakyRelu(Layer):
+    """x where it is positive, and ``negative_slope`` * x elsewhere."""
+
+    def __init__(self, parent: Layer, negative_slope: float = 0.01, **options: Any) -> None:
+        self.op = ops.LeakyRelu(float(negative_slope))
+        super().__init__(parent, **options)
+
+
+class Elu(Layer):
+    """x where it is positive, and ``alpha`` * (exp(x) - 1) elsewhere."""
+
+    def __init__(self, parent: Layer, alpha: float = 1.0, **options: Any) -> None:
+        self.op = ops.Elu(float(alpha))
+        super().__init__(parent, **options)
+
+
+class Softmax(Layer):
+    """Probabilities along one dim, or with ``axis=None`` over the whole sample, as in LBANN."""
+
+    def __init__(self, parent: Layer, axis: int | None = 0, **options: Any) -> None:
+        self.op = ops.Softmax(axis)
+        super().__init__(parent, **options)
+
+
+class LogSoftmax(Layer):
+    """The logarithm of ``Softmax``."""
+
+    def __init__(self, parent: Layer, axis: int | None = 0, **options: Any) -> None:
+        self.op = ops.LogSoftmax(axis)
+        super().__init__(parent, **options)
+
+
+class Scale(Layer):
+    """``constant`` * x."""
+
+    def __init__(self, parent: Layer, constant: float, **options: Any) -> None:
+        self.op = ops.Scale(float(constant))
+        super().__init__(parent, **options)
+
+
+class Sum(Variadic):
+    """The sum of parents that have the same dims."""
+
+    op = ops.Sum()
+
+
+class Multiply(Layer):
+    """The entrywise product of two parents that have the same dims."""
+
+    op = ops.Multiply()
+
+    def __init__(self, a: Layer, b: Layer, **options: Any) -> None:
+        super().__init__(a, b, **options)
+
+
+class Dropout(Layer):
+    """In training, keeps each entry with probability ``keep_prob``, scaled up to keep the mean."""
+
+    def __init__(self, parent: Layer, keep_prob: float = 0.5, **options: Any) -> None:
+        self.keep_prob = float(keep_prob)
+        super().__init__(parent, **options)
+
+    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
+        return emit.dropout(parents[0], self.keep_prob)
+
+
+class Pooling(Layer):
+    """``mode`` is "max", "average" or "average_no_pad". ``stride`` defaults to ``kernel_size``."""
+
+    def __init__(
+        self,
+        parent: Layer,
+        mode: str,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        **options: Any,
+    ) -> None:
+        self.op = ops.Pooling(mode, kernel_size, stride, padding, dilation, bool(ceil_mode))
+        super().__init__(parent, **options)
+
+
+class Identity(Layer):
+    """The input, under a new name. As a model's output, it is returned with the batch at ``batch_axis``."""
+
+    op = ops.Identity()
+
+    def __init__(self, parent: Layer, batch_axis: int = 0, **options: Any) -> None:
+        self.batch_axis = batch_axis
+        super().__init__(parent, **options)
+
+    def setup(self) -> None:
+        check_batch_axis(self.batch_axis, self.operands[0].dims)
+
+
+class Reshape(Layer):
+    """The same entries with new ``dims``, or those of ``hint_layer``. One may be -1 or None: it is inferred."""
+
+    def __init__(
+        self, parent: Layer, dims: Any = None, hint_layer: Layer | None = None, **options: Any
+    ) -> None:
+        require((dims is None) != (hint_layer is None), "Reshape: give either dims or a hint_layer")
+        dims = hint_layer.dims if hint_layer else (dims,) if isinstance(dims, int) else dims
+        self.op = ops.Reshape(tuple(-1 if size is None else size for size in dims))
+        super().__init__(parent, **options)
+
+
+class Transpose(Layer):
+    """Dim i of the output is dim ``axes[i]`` of the input."""
+
+    def __init__(self, parent: Layer, axes: Sequence[int], **options: Any) -> None:
+        self.op = ops.Transpose(tuple(axes))
+        super().__init__(parent, **options)
+
+
+class Slice(Layer):
+    """``start:stop`` along one dim. Negative bounds count from the end."""
+
+    def __init__(
+        self, parent: Layer, axis: int = 0, start: int | None = None, stop: int | None = None, **options: Any
+    ) -> None:
+        self.op = ops.Slice(axis, start, stop)
+        super().__init__(parent, **options)
+
+
+class Concatenation(Variadic):
+    """The parents, end to end along one dim."""
+
+    def __init__(self, *parents: Any, axis: int = 0, **options: Any) -> None:
+        self.op = ops.Concatenation(axis)
+        super().__init__(*parents, **options)
+
+    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
+        if any(x.dtype.kind == "f" for x in parents):
+            parents = tuple(x if x.dtype.kind == "f" else emit(ops.Cast(emit.dtype.name), x) for x in parents)
+        return emit(self.op, *parents)

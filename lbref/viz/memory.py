@@ -1,0 +1,28 @@
+"""Pictures of a memory plan."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .style import GREY, PALETTE, figure
+
+Block = tuple[str, int, int, int, int]  # role, first step, last step, offset, bytes
+
+
+def plot_memory(live: Mapping[str, Sequence[int]], blocks: Sequence[Block], turn: int | None) -> Any:
+    """Left: the bytes alive at each step, by role. Right: where each buffer sits in the arena, and when."""
+    drawing, (left, right) = figure(1, 2, size=(9.5, 3.4), sharex=True, sharey=True)
+    colours = dict(zip(live, PALETTE))
+    unit, scale = ("MB", 1e6) if max((block[4] for block in blocks), default=0) > 1e6 else ("kB", 1e3)
+    series = [[value / scale for value in values] for values in live.values()]
+    left.stackplot(
+        range(len(series[0])), series, labels=list(live), colors=list(colours.values()), step="mid"
+    )
+    for role, first, last, offset, size in blocks:
+        style = {"color": colours[role], "edgecolor": "white", "linewidth": 0.3}
+        right.bar((first + last) / 2, size / scale, last - first + 1, offset / scale, **style)
+    left.set(xlabel="step", ylabel=unit, title="live memory")
+    right.set(xlabel="step", title="place in the arena")
+    if turn is not None:
+        left.axvline(turn - 0.5, color=GREY, linestyle=":", label="backward starts")
+    drawing.legend(loc="outside right upper", frameon=False)
+    return drawing
