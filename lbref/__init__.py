@@ -1,0 +1,89 @@
+"""LBANN's layer system as readable NumPy, with checked oneDNN and cuDNN twins and distconv on MPI."""
+
+import importlib
+from typing import Any
+
+from . import ops
+from .backend import BackendUnavailable, Unsupported, get_backend
+from .layers import (
+    GRU,
+    LSTM,
+    RNN,
+    Accuracy,
+    Apply,
+    BatchNormalization,
+    CategoricalAccuracy,
+    ChannelwiseFullyConnected,
+    ChannelwiseScaleBias,
+    Concatenation,
+    Constant,
+    ConstantInitializer,
+    Convolution,
+    CrossEntropy,
+    Deconvolution,
+    Dropout,
+    Elu,
+    Embedding,
+    EntrywiseScaleBias,
+    FullyConnected,
+    GlorotNormalInitializer,
+    GlorotUniformInitializer,
+    HeNormalInitializer,
+    HeUniformInitializer,
+    Identity,
+    Initializer,
+    Input,
+    L2WeightRegularization,
+    Layer,
+    LayerTerm,
+    LeakyRelu,
+    LeCunNormalInitializer,
+    LeCunUniformInitializer,
+    LogSoftmax,
+    MeanSquaredError,
+    Multiply,
+    NormalInitializer,
+    ParallelStrategy,
+    Pooling,
+    Relu,
+    Reshape,
+    Scale,
+    Sigmoid,
+    Slice,
+    Softmax,
+    SoftmaxCrossEntropy,
+    StopGradient,
+    Sum,
+    Tanh,
+    Transpose,
+    UniformInitializer,
+    ValueInitializer,
+    WeightsLayer,
+)
+from .model import Model
+from .training import SGD, Adam, CosineDecay, StepDecay
+
+__version__ = "0.1.0"
+
+#: What is imported on first use, by module, so that ``import lbref`` stays quick.
+_LAZY = {
+    "files": ("load", "import_onnx", "export_onnx", "import_prototext", "export_prototext"),
+    "parallel": ("Cluster", "simulate", "world"),
+    "quantization": ("quantize",),
+    "training.kfac": ("KFAC",),
+    "verify": ("compare", "gradcheck", "register_twin"),
+}
+_HOMES = {name: module for module, names in _LAZY.items() for name in names}
+_PACKAGES = ("course", "formats", "parallel", "verify", "zoo")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_PACKAGES})

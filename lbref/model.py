@@ -1,0 +1,275 @@
+"""``Model``: a layer graph with weights, on a backend. It is a thin front over the packages below."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from .backend import Backend, get_backend
+from .layers import Layer, Network, ancestry
+from .layers.base import as_strategy
+from .ops import Array
+from .ops.base import require, require_count
+from .schedule import Engine, Frame, Gradients, MemoryPlan, Placement, Request, Run, Schedule, Weights
+from .schedule.describe import describe, likely_shapes, profile
+from .schedule.request import sample_count
+from .training import SGD, History, Optimizer, loop
+from .viz.style import Table
+
+Which = str | Layer  # a layer, or its name
+
+
+class Model:
+    """Everything that ``outputs`` (one layer or a list) and ``loss`` depend on.
+
+    loss: a layer with one value per sample, a list of layers and terms, or {layer: scale}.
+    backend: "auto", "reference", "onednn", "cudnn", or what ``get_backend`` made with options.
+    seed: with a layer's name, it determines the first weights and the dropout masks. It also shuffles ``fit``.
+    weights: values for some or all weights: a dict, or another model's ``weights``.
+    precision: "bfloat16" rounds the factors of matrix products. Weights stay in ``dtype``.
+    comm, parallel_strategy: this rank's communicator, and how to split the layers that have no strategy.
+    reuse_memory: False gives every tensor memory of its own.
+    uniform: True ignores the dtypes and backends that single layers were given.
+
+    A batch is a dict with an array for each input that is needed. A lone input needs no dict.
+    """
+
+    def __init__(
+        self,
+        outputs: Layer | Sequence[Layer],
+        loss: Any = None,
+        *,
+        backend: str | Backend = "auto",
+        dtype: Any = "float32",
+        seed: int = 0,
+        weights: Mapping[str, Any] | None = None,
+        precision: str | None = None,
+        comm: Any = None,
+        parallel_strategy: Any = None,
+        reuse_memory: bool = True,
+        uniform: bool = False,
+    ) -> None:
+        network = self.network = Network(outputs, loss, dtype, precision, uniform)
+        require(require_count("seed", seed, least=0) < 2**63, f"seed must be below 2**63, got {seed}")
+        self.comm, self.parallel_strategy = comm, as_strategy(parallel_strategy)
+        self._backend_given = backend
+        self.engine = Engine(network, get_backend(backend), self._place(), int(seed), reuse_memory)
+        #: The optimizer that was in the file, if this model was loaded from one.
+        self.optimizer: Optimizer | None = None
+        given = self.weights.matched({} if weights is None else weights)
+        self.weights.update(given)
+        for key, weight in network.weights.items():
+            if key not in given:
+                self.weights[key] = weight.initial(self.seed, key)
+
+    def _place(self) -> Placement:
+        if self.comm is None:
+            require(self.parallel_strategy is None, "parallel_strategy needs comm=, a rank's communicator")
+            return Placement()
+        from .parallel import place
+
+        return place(self.network, self.comm, self.parallel_strategy)
+
+    # What it is
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """By name, parents first."""
+        return MappingProxyType(self.network.layers)
+
+    def children(self, layer: Which) -> tuple[Layer, ...]:
+        return self.network.children(self.network.layer(layer))
+
+    @property
+    def weights(self) -> Weights:
+        """``weights[key]`` is a read-only snapshot. Assign to the key, or ``update``, to change it."""
+        return Weights(self.engine)
+
+    def gather_weights(self) -> dict[str, Array]:
+        """Every weight, whole, however it is split. Every rank must call it."""
+        with self.engine.lock:
+            return self.weights.gather(self.engine.store.values, self.network.weights)
+
+    @property
+    def backend(self) -> Backend:
+        return self.engine.backend
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.network.dtype
+
+    @property
+    def seed(self) -> int:
+        return self.engine.seed
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return self.engine.frozen
+
+    def freeze(self, *layers: Which) -> None:
+        """Stop training these layers. A frozen batch norm uses its running statistics and leaves them alone."""
+        self.engine.frozen |= set(map(self.network.name, self._layers(layers)))
+
+    def unfreeze(self, *layers: Which) -> None:
+        self.engine.frozen -= set(map(self.network.name, self._layers(layers)))
+
+    def copy(self, **changes: Any) -> "Model":
+        """An independent model with the same weights and step count. It takes ``Model``'s keywords."""
+        return _rebuild(*self._ingredients(changes))
+
+    def _ingredients(self, changes: Mapping[str, Any]) -> tuple[Any, ...]:
+        network, engine = self.network, self.engine
+        keywords = {
+            "outputs": network.outputs,
+            "loss": network.terms,
+            "backend": self._backend_given,
+            "dtype": network.dtype,
+            "seed": engine.seed,
+            "weights": self.gather_weights(),
+            "precision": network.precision,
+            "comm": self.comm,
+            "parallel_strategy": None if changes.get("comm", self.comm) is None else self.parallel_strategy,
+            "reuse_memory": engine.reuse_memory,
+            "uniform": network.uniform,
+        }
+        return keywords | dict(changes), engine.frozen, engine.step_count, engine.epoch_count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._ingredients({})
+
+    # Using it
+
+    def predict(
+        self, data: Any, outputs: Sequence[Which] | None = None, batch_size: int = 256
+    ) -> dict[str, Array]:
+        """The outputs in inference mode, by name, computed ``batch_size`` samples at a time."""
+        layers = self.network.outputs if outputs is None else self._layers(outputs)
+        engine, request, pieces = self.engine, Request(layers), []
+        arrays = engine.read(request, data)
+        if sample_count(arrays) > batch_size:
+            engine.check(request, arrays)
+        for batch in loop.batches(engine, arrays, batch_size):
+            with engine.lock:
+                execution = engine.execute(request, batch)
+                pieces.append([execution.result(layer) for layer in layers])
+        return {
+            self.network.name(layer): np.concatenate(parts, layer.batch_axis) if len(parts) > 1 else parts[0]
+            for layer, parts in zip(layers, zip(*pieces))
+        }
+
+    def train_step(self, batch: Any, optimizer: Optimizer, outputs: Sequence[Which] | None = None) -> Any:
+        """Forward, backward and update. Returns the loss, or with ``outputs`` the loss and their arrays by name."""
+        engine, layers = self.engine, () if outputs is None else self._layers(outputs)
+        request = loop.training_request(engine, layers, loop.require_optimizer(optimizer))
+        arrays = engine.read(request, batch)
+        with engine.lock:
+            execution = loop.train_step(engine, request, arrays, optimizer)
+            loss = execution.total(execution.graph.objective)
+            if outputs is None:
+                return loss
+            return loss, {self.network.name(layer): execution.result(layer) for layer in layers}
+
+    def fit(
+        self,
+        data: Any,
+        optimizer: Optimizer,
+        epochs: int = 1,
+        batch_size: int = 32,
+        *,
+        validation: Any = None,
+        metrics: Any = (),
+        shuffle: bool = True,
+        on_epoch: Callable[[int, dict[str, float]], Any] | None = None,
+        progress: bool = True,
+    ) -> History:
+        """Train on a data set. All of it, and ``validation``, is checked before the first step.
+
+        metrics: layers to average, their names, or "accuracy"; as a list or as {name: metric}.
+        on_epoch: called with the epoch's number, from 0, and its figures. Returning False stops training.
+        """
+        named, optimizer = loop.as_metrics(self.network, metrics), loop.require_optimizer(optimizer)
+        return loop.fit(
+            self.engine, data, optimizer, epochs, batch_size, validation, named, shuffle, on_epoch, progress
+        )
+
+    def evaluate(self, data: Any, metrics: Any = (), batch_size: int = 256) -> dict[str, float]:
+        """The loss and the metrics in inference mode, averaged over the samples."""
+        return loop.evaluation(self.engine, data, loop.as_metrics(self.network, metrics), batch_size)()
+
+    # Studying it
+
+    def forward(self, batch: Any) -> Run:
+        """A run in training mode that keeps everything, and changes neither weights nor running statistics."""
+        return Run(self.engine, batch).forward()
+
+    def apply_gradients(self, gradients: Gradients | Mapping[str, Any], optimizer: Optimizer) -> None:
+        """Finish what ``forward`` and ``backward`` began. The three together equal ``train_step``."""
+        gradients = gradients if isinstance(gradients, Gradients) else Gradients(dict(gradients))
+        engine, weights, optimizer = self.engine, self.weights, loop.require_optimizer(optimizer)
+        arrays, running = weights.checked(gradients.weights), weights.checked(gradients.running)
+        keys = tuple(key for key in self.network.trainable(self.frozen) if key in arrays)
+        with engine.lock:
+            weights.upload(engine.store.gradients, {key: arrays[key] for key in keys})
+            optimizer.update(engine, keys, None)
+            held = self.network.held(self.frozen)
+            weights.update({key: value for key, value in running.items() if key not in held})
+            engine.step_count += 1
+
+    def steps(self, batch: Any, error_signals: Any = None) -> Iterator[Frame]:
+        """Advance a run one layer at a time, forward and then backward: ``next(steps)`` gives a ``Frame``."""
+        return Run(self.engine, batch).steps(error_signals)
+
+    def schedule(self, batch: Any = None, training: bool | None = None) -> Schedule:
+        """What ``train_step`` or ``predict`` replays for a batch; by default, for one like the last."""
+        request = self._request(training)
+        with self.engine.lock:
+            if batch is None:
+                return self.engine.schedule(request, likely_shapes(self.engine, request))
+            return self.engine.schedule(
+                request, {k: x.shape for k, x in self.engine.read(request, batch).items()}
+            )
+
+    def describe(self, batch: Any = None, training: bool | None = None) -> Table:
+        """Each layer with its dims and the kernels behind it, as text that Jupyter shows as a table."""
+        return describe(self.engine, self.schedule(batch, training))
+
+    def memory_plan(self, batch: Any = None, training: bool | None = None) -> MemoryPlan:
+        return self.schedule(batch, training).memory
+
+    def profile(
+        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 9
+    ) -> Table:
+        """Each layer's forward, backward and update time, measured on a copy of the model."""
+        engine, optimizer = self.copy().engine, loop.require_optimizer(optimizer or SGD(0.0))
+        request = self._request(training, optimizer)
+        arrays = engine.read(request, batch)
+        execution = engine.execute(request, arrays)
+        update = (
+            partial(optimizer.update, engine, execution.schedule.trainable, execution)
+            if request.seeds
+            else None
+        )
+        load = partial(execution.load, arrays, engine.counter)
+        return profile(engine, execution, load, update, require_count("repeats", repeats))
+
+    def _request(self, training: bool | None, optimizer: Optimizer | None = None) -> Request:
+        if self.network.terms if training is None else training:
+            trained = set(ancestry(self.network.loss_layers))
+            others = tuple(layer for layer in self.network.outputs if layer not in trained)
+            return loop.training_request(self.engine, others, optimizer)
+        return Request(self.network.outputs)
+
+    def _layers(self, which: Any) -> tuple[Layer, ...]:
+        return tuple(map(self.network.layer, [which] if isinstance(which, Which) else which))
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(map(self.network.name, self.network.outputs))
+        return f"<Model of {len(self.layers)} layers to {outputs}, {self.dtype} on {self.backend.name}>"
+
+
+def _rebuild(keywords: Mapping[str, Any], frozen: frozenset[str], step_count: int, epoch_count: int) -> Model:
+    model = Model(**keywords)
+    model.engine.frozen, model.engine.step_count, model.engine.epoch_count = frozen, step_count, epoch_count
+    return model

@@ -1,0 +1,86 @@
+"""Tables with a row for each layer: what it is and which kernel runs it, or how long it takes."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from math import prod
+
+from ..backend import Call
+from ..layers import Part
+from ..layers.base import fill, format_dims
+from ..ops import Shape
+from ..viz.style import Table
+from .engine import Engine
+from .execution import Execution
+from .request import Request
+from .schedule import Schedule, lower_request
+from .steps import BACKWARD, FORWARD, UPDATE
+
+
+def likely_shapes(engine: Engine, request: Request) -> dict[str, Shape]:
+    """The shapes of the latest batch, or of 32 samples. Kernels are chosen by shape, so some are needed."""
+    inputs = request.inputs(engine.network)
+    if inputs.keys() <= engine.last_shapes.keys():
+        return {name: engine.last_shapes[name] for name in inputs}
+    for free_size in (32, 240, 5040):  # the last has passed every layer's own probe
+        shapes = {name: (32, *fill(layer.dims, free_size)) for name, layer in inputs.items()}
+        try:
+            lower_request(engine.network, request, shapes)
+        except ValueError:
+            continue
+        break
+    return shapes
+
+
+def describe(engine: Engine, schedule: Schedule) -> Table:
+    network, kernels = engine.network, defaultdict(list)
+    for task in schedule.tasks:
+        for name in task.layers:
+            kernels[name].append(task.kernel.label)
+    used = {parent for layer in network.names for parent in layer.parents} | {*network.outputs}
+    rows = []
+    for name, layer in network.layers.items():
+        if layer in used or not isinstance(layer, Part):
+            size = sum(prod(weight.shape) for weight in layer.weights.values() if weight.trainable)
+            kind = type(layer).__name__ + " (frozen)" * (name in engine.frozen)
+            parents = ", ".join(map(network.name, layer.parents))
+            labels = ", ".join(dict.fromkeys(kernels[name]))
+            split = [engine.placement.strategy_of(name)] if engine.placement.size > 1 else []
+            rows.append((name, kind, parents, format_dims(layer.dims), size or None, labels, *split))
+    header = ("layer", "type", "parents", "dims", "parameters", "kernels", "strategy")[: len(rows[0])]
+    total = sum(prod(weight.shape) for weight in network.weights.values() if weight.trainable)
+    mode = "training" if schedule.request.training else "inference"
+    shapes = ", ".join(f"{name} {x.shape}" for name, x in schedule.lowered.inputs.items())
+    return Table(header, rows, f"{total:,} parameters in {network.dtype}. Kernels for {mode} on {shapes}.")
+
+
+def profile(engine: Engine, execution: Execution, load: Call, update: Call | None, repeats: int) -> Table:
+    """The median milliseconds of each layer. ``load`` and ``update`` come before and after the steps."""
+    schedule, backend = execution.schedule, execution.backend
+
+    def milliseconds(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        backend.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    calls = [load, *map(backend.replay, execution.calls), update or backend.synchronize]
+    rounds = [[milliseconds(call) for call in calls] for _ in range(repeats)]
+    loading, *times, updating = map(statistics.median, zip(*rounds))
+
+    # A fused kernel counts towards the first of its layers.
+    spent: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys((FORWARD, BACKWARD, UPDATE), 0.0))
+    kernels: dict[str, dict[str, None]] = defaultdict(dict)
+    spent["(inputs)"][FORWARD] = loading
+    for step, duration in zip(schedule.steps, times):
+        spent[step.layer or "objective"][step.phase] += duration
+        kernels[step.layer].update({step.label: None} if step.task else {})
+    sizes = {key: engine.store.specs[key].size for key in schedule.trainable}
+    for key, size in sizes.items():
+        owner = engine.network.name(engine.network.owners[key][0])
+        spent[owner][UPDATE] += updating * size / max(sum(sizes.values()), 1)
+    rows = [(name, ", ".join(kernels[name]), *phases.values()) for name, phases in spent.items()]
+    total = loading + sum(times) + updating
+    caption = f"{total:.3g} ms in all. The optimizer's one pass is shared out by the size of the weights."
+    return Table(("layer", "kernels", "forward ms", "backward ms", "update ms"), rows, caption)

@@ -1,0 +1,123 @@
+"""A schedule bound to memory: lists of calls that are replayed with nothing planned or allocated."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..backend import Buffers, Call, Pack, Spec
+from ..layers import Layer, Tensor
+from ..ops import Array
+from .placement import Placement
+from .schedule import Schedule
+from .steps import BACKWARD, FORWARD, UPDATE, WEIGHT, Slot, Task
+from .store import WeightStore
+
+
+class Execution:
+    def __init__(self, schedule: Schedule, store: WeightStore, arena: Array, placement: Placement) -> None:
+        self.schedule, self.store, self.arena, self.placement = schedule, store, arena, placement
+        self.backend, self.graph = store.backend, schedule.graph
+        self._notes: dict[Task, dict[str, Any]] = {task: {} for task in schedule.tasks}
+        self._packs: list[Pack] = []
+        self._packed_version = -1
+        #: The calls of each of the schedule's steps.
+        self.calls = [step.bind(self) for step in schedule.steps]
+        offsets = schedule.memory.offsets
+        self._arrays = {x: self.array(slot) for x, slot in schedule.slots.items() if slot in offsets}
+        #: This rank's part of each input that is read.
+        self.inputs = {x: self._arrays[x] for x in self.graph.inputs.values() if x in self._arrays}
+
+    # Binding
+
+    def array(self, slot: Slot | None, spec: Spec | None = None) -> Any:
+        """A slot's memory. A kernel's ``spec`` may differ from the slot's in where axes of size 1 stand."""
+        if slot is None:
+            return None
+        if slot.planned:
+            return (spec or slot.spec).view(self.arena, self.schedule.memory.offsets[slot])
+        block = self.store.values if slot.role == WEIGHT else self.store.gradients
+        return (spec or slot.spec).view(block.memory, block.offsets[slot.name])
+
+    def arrays(self, slots: Sequence[Slot | None], specs: Sequence[Spec | None]) -> list[Any]:
+        return list(map(self.array, slots, specs))
+
+    def buffers(
+        self, task: Task, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Mapping[str, Slot]
+    ) -> Buffers:
+        return Buffers(
+            task.kernel.backend,
+            self.arrays(inputs, task.kernel.inputs),
+            self.arrays(outputs, task.kernel.outputs),
+            {name: self.array(slot) for name, slot in task.saved.items()},
+            {name: self.array(slot) for name, slot in scratch.items()},
+            self._notes[task],
+            weights={i: slot.name for i, slot in enumerate(task.inputs) if slot and slot.role == WEIGHT},
+            shared_pack=_collecting(self.store, self._packs),
+        )
+
+    def replay(self, *phases: str, repeated: bool = False) -> Call:
+        chosen = [calls for step, calls in zip(self.schedule.steps, self.calls) if step.phase in phases]
+        return self.backend.replay([call for calls in chosen for call in calls], repeated)
+
+    # Running
+
+    def load(self, arrays: Mapping[str, Any], counter: tuple[int, int]) -> None:
+        """Upload this rank's part of a batch."""
+        for name, x in self.graph.inputs.items():
+            if x in self.inputs:
+                self.backend.upload(self.inputs[x], self.placement.select(x, arrays[name]))
+        self.prepare(counter)
+
+    def prepare(self, counter: tuple[int, int]) -> None:
+        """Set the seed and step count that dropout reads, and repack the weights if they have changed."""
+        if self.graph.counter in self._arrays:
+            self.backend.upload(self._arrays[self.graph.counter], np.array(counter))
+        if self._packed_version != self.store.version:
+            for pack in self._packs:
+                pack.refresh(self.store.version)
+            self._packed_version = self.store.version
+
+    @cached_property
+    def run(self) -> Call:
+        """Forward, and backward from the objective if that was requested."""
+        return self.replay(FORWARD, BACKWARD, repeated=True)
+
+    @cached_property
+    def commit(self) -> Call:
+        """Move the running statistics."""
+        return self.replay(UPDATE, repeated=True)
+
+    # Reading what was kept
+
+    def part(self, tensor: Tensor) -> Array:
+        """A NumPy copy of this rank's part of a tensor."""
+        array = self._arrays.get(tensor)
+        return self.backend.download(self.array(self.schedule.slots[tensor]) if array is None else array)
+
+    def gradient_part(self, tensor: Tensor) -> Array:
+        """The same for its gradient, which is zero if backward does not reach it."""
+        slot = self.schedule.gradients.get(tensor)
+        return self.backend.download(self.array(slot)) if slot else np.zeros(tensor.shape, tensor.dtype)
+
+    def total(self, tensor: Any) -> float:
+        return self.placement.total(tensor, self.part(tensor))
+
+    def result(self, layer: Layer) -> Array:
+        """A layer's whole output, as the user is given it."""
+        y = self.graph.results[layer]
+        return outward(layer, self.placement.gather(y, self.part(y)))
+
+
+def outward(layer: Layer, array: Array) -> Array:
+    """Move the batch axis to where a layer's arrays have it outside the model."""
+    return np.moveaxis(array, 0, layer.batch_axis) if layer.batch_axis else array
+
+
+def _collecting(store: WeightStore, packs: list[Pack]) -> Callable[[Hashable, Callable[[], Pack]], Pack]:
+    def shared_pack(key: Hashable, make: Callable[[], Pack]) -> Pack:
+        packs.append(store.pack(key, make))
+        return packs[-1]
+
+    return shared_pack

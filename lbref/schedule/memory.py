@@ -1,0 +1,104 @@
+"""The memory plan: every buffer gets a place in one arena, shared with others that are not alive with it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backend.spec import aligned
+from ..viz.style import Table
+from .steps import ACTIVATION, BACKWARD, ERROR_SIGNAL, INPUT, SAVED, SCRATCH, Slot, Step
+
+ROLES = (INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Bytes that are in use from step ``first`` to step ``last``: for one slot, or for several in place."""
+
+    slots: list[Slot]
+    first: int
+    last: int
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots[0].spec.nbytes
+
+    @property
+    def role(self) -> str:
+        return self.slots[0].role
+
+
+class MemoryPlan:
+    """``buffers`` with their lifetimes and offsets in an arena of ``nbytes``. Weights lie elsewhere.
+
+    Slots in ``kept`` outlive the last step. Without ``reuse`` all do, but for kernels' scratch space.
+    """
+
+    def __init__(self, steps: Sequence[Step], kept: Collection[Slot], reuse: bool = True) -> None:
+        self.length = len(steps) + 1  # results are read after the last step
+        self.turn = next((i for i, step in enumerate(steps) if step.phase == BACKWARD), None)
+        last = {slot: i for i, step in enumerate(steps) for slot in (*step.reads, *step.writes)}
+        last |= dict.fromkeys(kept if reuse else [*kept, *[s for s in last if s.role != SCRATCH]], len(steps))
+        # Inputs are all uploaded before the first step.
+        homes = {slot: Buffer([slot], 0, end) for slot, end in last.items() if slot.role == INPUT}
+        for i, step in enumerate(steps):
+            for slot in step.writes:
+                if slot.planned and slot not in homes:
+                    source = step.in_place[0] if step.in_place and step.in_place[1] is slot else None
+                    spent = source in homes and last[source] == i and step.reads.count(source) == 1  # type: ignore[index]
+                    fits = spent and source.spec.nbytes == slot.spec.nbytes  # type: ignore[union-attr]
+                    home = homes[slot] = homes[source] if fits else Buffer([], i, i)  # type: ignore[index]
+                    home.slots.append(slot)
+                    home.last = last[slot]
+        self.buffers = list(dict.fromkeys(homes.values()))
+        self.nbytes = _place(self.buffers)
+        self.offsets = {slot: buffer.offset for slot, buffer in homes.items()}
+
+    def live(self) -> dict[str, np.ndarray]:
+        """For each role, the bytes in use at each step."""
+        live = {role: np.zeros(self.length, np.int64) for role in ROLES}
+        for buffer in self.buffers:
+            live[buffer.role][buffer.first : buffer.last + 1] += buffer.nbytes
+        return live
+
+    @property
+    def peak(self) -> int:
+        """The most bytes of inputs, activations, saved values and error signals that are alive at once."""
+        return int(np.sum([sizes for role, sizes in self.live().items() if role != SCRATCH], axis=0).max())
+
+    def table(self) -> Table:
+        rows = [
+            (" = ".join(map(str, b.slots)), b.role, b.nbytes, b.first, b.last, b.offset) for b in self.buffers
+        ]
+        header = ("holds", "role", "bytes", "first step", "last step", "offset")
+        return Table(header, rows, f"{self.peak:,} bytes alive at the peak, in an arena of {self.nbytes:,}")
+
+    def plot(self) -> Any:
+        from ..viz.memory import plot_memory
+
+        blocks = [(b.role, b.first, b.last, b.offset, b.nbytes) for b in self.buffers]
+        return plot_memory({role: sizes.tolist() for role, sizes in self.live().items()}, blocks, self.turn)
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def _place(buffers: Sequence[Buffer]) -> int:
+    """Largest first, put each buffer in the lowest gap between those that it is alive with."""
+    buffers = sorted(buffers, key=lambda buffer: -buffer.nbytes)
+    first, last = np.array([b.first for b in buffers]), np.array([b.last for b in buffers])
+    start, stop = np.zeros((2, len(buffers)), np.int64)
+    for i, buffer in enumerate(buffers):
+        others = np.flatnonzero((first[:i] <= buffer.last) & (last[:i] >= buffer.first))
+        others = others[start[others].argsort()]
+        gap_starts = np.maximum.accumulate(np.append(0, stop[others]))
+        roomy = np.append(start[others] - gap_starts[:-1] >= buffer.nbytes, True)
+        buffer.offset = start[i] = int(gap_starts[roomy.argmax()])
+        stop[i] = buffer.offset + aligned(buffer.nbytes)
+    return int(stop.max(initial=0))
