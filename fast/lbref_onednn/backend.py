@@ -41,6 +41,10 @@ class Backend(backend.Backend):
         self.rnn_primitives = rnn_primitives
         native.library()
 
+    def fuses(self, types: tuple[type, ...]) -> bool:
+        # In its three parts, a batch norm makes no more passes, and its last part takes in a Sum and a Relu.
+        return types != (ops.BatchNormalization,) and super().fuses(types)
+
     def weight_order(self, op: ops.Op, position: int, shape: Shape) -> Order | None:
         if position == WEIGHTS and isinstance(op, ops.Convolution | ops.Deconvolution):
             return kernel_order(len(shape))

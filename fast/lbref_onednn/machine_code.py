@@ -1,7 +1,7 @@
 """Compiles a loop with Numba into an object file, keeps that on disk, and loads it.
 
-A file is named by a hash of all that went into it, and appears by an atomic rename, so any number of processes
-can share the folder. (Numba's own cache numbers its files, which lets two processes take the same number, and
+A file is named by a hash of all that went into it, and appears by an atomic rename, so many processes can
+share the folder. (Numba's own cache numbers its files, which lets two processes take the same number, and
 it does not notice when a helper in another module changes.)
 """
 
@@ -11,7 +11,6 @@ import hashlib
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, compiler
@@ -31,11 +31,10 @@ WORD = ir.IntType(64)
 CHECKSUM = hashlib.sha256().digest_size
 
 _addresses: dict[str, int] = {}
-_first_compile = threading.Lock()
 
 
 class HostCodegen(codegen.JITCPUCodegen):
-    """For this CPU, or the one that ``NUMBA_CPU_NAME`` and ``NUMBA_CPU_FEATURES`` describe, into object files."""
+    """Makes object files for this CPU, or for ``NUMBA_CPU_NAME`` and ``NUMBA_CPU_FEATURES``."""
 
     _library_class = codegen.AOTCodeLibrary
 
@@ -54,30 +53,37 @@ def cpu_features() -> str:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lbref"
-    return Path(os.environ.get("LBREF_CACHE") or default) / "loops"
+    return Path(os.environ.get("LBREF_CACHE") or platformdirs.user_cache_path("lbref")) / "loops"
 
 
 def entry(function: Callable[..., None], kinds: tuple[types.Type, ...]) -> int:
     """The address of a C function ``void (void *frame)`` that runs the calling thread's share of a loop."""
-    target = (
-        sys.version,
-        numba.__version__,
-        numba.config.CPU_NAME or llvm.get_host_cpu_name(),
-        cpu_features(),
-    )
+    return linked(function, list(map(_describe_type, kinds)), functools.partial(_compile, function, kinds))
+
+
+def linked(function: Callable[..., Any], details: Any, make: Callable[[str], bytes]) -> int:
+    """The address of what ``make(name)`` compiles from ``function`` and ``details``, once for all runs."""
+    cpu = numba.config.CPU_NAME or llvm.get_host_cpu_name(), cpu_features()
     recipe = repr(
-        (target, _file_hash(__file__), _describe(function, set()), [_describe_type(kind) for kind in kinds])
+        (sys.version, numba.__version__, cpu, file_hash(__file__), _describe(function, set()), details)
     )
     name = f"{function.__name__}_{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
     with global_compiler_lock:
         if name not in _addresses:
             path = cache_folder() / f"{name}.o"
-            code = _read(path) or _write(path, _compile(function, kinds, name))
+            if not (code := _read(path)):
+                _announce()
+                _write(path, code := make(name))
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
         return _addresses[name]
+
+
+@functools.cache
+def _announce() -> None:
+    if not os.environ.get("LBREF_QUIET"):
+        print("lbref: compiling loops for this CPU; later runs load them from disk", file=sys.stderr)
 
 
 def _read(path: Path) -> bytes | None:
@@ -89,13 +95,12 @@ def _read(path: Path) -> bytes | None:
     return None
 
 
-def _write(path: Path, code: bytes) -> bytes:
+def _write(path: Path, code: bytes) -> None:
     with suppress(OSError):  # with nowhere to write, the next process compiles again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         Path(file.name).replace(path)
-    return code
 
 
 @functools.cache
@@ -112,13 +117,11 @@ def _context() -> Any:
 
 
 def _compile(function: Callable[..., None], kinds: tuple[types.Type, ...], name: str) -> bytes:
-    if _first_compile.acquire(blocking=False) and sys.stderr and not os.environ.get("LBREF_QUIET"):
-        print("lbref: compiling loops for this CPU; later runs load them from disk", file=sys.stderr)
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.nrt, flags.error_model = False, "numpy"
     flags.fastmath = {"contract"}  # fused multiply-adds, and nothing that would drop a NaN or reorder a sum
-    # Arrays either coincide or are apart. Without this promise, LLVM runs an in-place loop one entry at a time.
+    # Arrays either coincide or are apart. Without this promise, LLVM will not vectorize an in-place loop.
     flags.noalias = True
     context = _context()
     library = context.codegen().create_library(name)
@@ -131,7 +134,7 @@ def _compile(function: Callable[..., None], kinds: tuple[types.Type, ...], name:
 
 
 def _entry_module(context: Any, library: Any, body: Any, name: str) -> ir.Module:
-    """The frame holds the task count, OpenMP's two functions (or zeros, for one thread), and the arguments."""
+    """A frame holds the task count, OpenMP's two functions (zeros for one thread), and the arguments."""
     module = library.create_ir_module(name)
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), name)
     builder = ir.IRBuilder(function.append_basic_block())
@@ -166,7 +169,7 @@ def _entry_module(context: Any, library: Any, body: Any, name: str) -> ir.Module
 
 
 def _self_contained(library: Any, name: str) -> bytes:
-    """The object code, with the entry as its only export. A symbol that cannot be linked would abort LLVM."""
+    """The object code, with the entry as its only export. A symbol that cannot be linked aborts LLVM."""
     library.finalize()
     module = library._final_module
     for value in (*module.functions, *module.global_variables):
@@ -175,16 +178,18 @@ def _self_contained(library: Any, name: str) -> bytes:
     passes, builder = library.codegen._module_pass_manager()
     passes.run(module, builder)
     for value in (*module.functions, *module.global_variables):
-        if value.is_declaration and not value.name.startswith("llvm."):
-            if value.name.startswith(("NRT_", "numba_")) or not hasattr(ctypes.pythonapi, value.name):
-                raise TypeError(
-                    f"{name} needs {value.name}: a loop cannot allocate, raise or call Numba's runtime"
-                )
+        external = value.is_declaration and not value.name.startswith("llvm.")
+        if external and (
+            value.name.startswith(("NRT_", "numba_")) or not hasattr(ctypes.pythonapi, value.name)
+        ):
+            raise TypeError(
+                f"{name} needs {value.name}: a loop cannot allocate, raise or call Numba's runtime"
+            )
     return library.emit_native_object()
 
 
 @functools.cache
-def _file_hash(path: str) -> str:
+def file_hash(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
@@ -206,7 +211,7 @@ def _describe(value: Any, seen: set[int]) -> Any:
     value = getattr(value, "py_func", None) or getattr(value, "_defn", value)  # inside @njit or @intrinsic
     if isinstance(value, ModuleType):
         path = getattr(value, "__file__", None)
-        return _file_hash(path) if path else value.__name__
+        return file_hash(path) if path else value.__name__
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, value.tobytes()
     if isinstance(value, tuple | list):
@@ -217,7 +222,7 @@ def _describe(value: Any, seen: set[int]) -> Any:
         return value.__qualname__
     seen.add(id(value))
     if value.__module__.endswith(".simd"):  # defined by the code generators beside it
-        return value.__name__, _file_hash(value.__code__.co_filename)
+        return value.__name__, file_hash(value.__code__.co_filename)
     codes = list(_codes(value.__code__))
     used = [value.__globals__[name] for code in codes for name in code.co_names if name in value.__globals__]
     used += [cell.cell_contents for cell in value.__closure__ or ()]

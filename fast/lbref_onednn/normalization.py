@@ -158,62 +158,46 @@ class RunningAverage(LoopKernel):
 
 
 @twins.of(ops.BatchNormalization)
-@twins.of(ops.BatchNormalization, ops.Relu)
-@twins.of(ops.BatchNormalization, ops.Sum)
-@twins.of(ops.BatchNormalization, ops.Sum, ops.Relu)
 class BatchNormalization(LoopKernel):
-    """The three kernels above, in turn. Inputs: x, scale, bias, the running statistics, then a sum's other terms."""
+    """The three kernels above, in turn. A model keeps them apart, so that Normalize fuses with what follows."""
 
     def plan(self) -> None:
-        x, scale, bias, running, _, *addends = self.inputs
-        chain = self.op if isinstance(self.op, ops.Chain) else ops.Chain.of(self.op)
-        (op, *tail), correction = chain.ops, bessel(count_per_channel(x.shape))
-        normalize = replace(chain, ops=(ops.Normalize(op.epsilon), *tail))
-        self.moments = self.part(Moments, ops.Moments(), x)
-        self.normalize = self.part(Normalize, normalize, x, scale, scale, scale, bias, *addends)
-        self.average = running and self.part(
-            RunningAverage, ops.RunningAverage(op.decay, correction), *[scale] * 4
-        )
-        self.lay_out(channels_last(x.ndim), [0, *self.normalize.addends])
-        self.needs_inputs, self.needs_outputs = [0], self.normalize.needs_outputs
-        self.accumulates = [0, 1, 2, *self.normalize.addends]
-        statistics = Spec((2, scale.size), np.float32)
-        self.saved = {"statistics": statistics, **self.normalize.saved}
-        self.forward_scratch = self.moments.forward_scratch
-        self.backward_scratch = {
-            "dstatistics": statistics,
-            **self.moments.backward_scratch,
-            **self.normalize.backward_scratch,
-        }
+        x, scale, _, running, _ = self.inputs
 
-    def part(self, kernel: type[LoopKernel], op: ops.Op, *inputs: Spec) -> Any:
-        return kernel(Problem.of(op, inputs), self.backend)
+        def part(kernel: type[LoopKernel], op: ops.Op, *inputs: Spec) -> LoopKernel:
+            return kernel(Problem.of(op, inputs), self.backend)
+
+        average = ops.RunningAverage(self.op.decay, bessel(count_per_channel(x.shape)))
+        self.moments = part(Moments, ops.Moments(), x)
+        self.average = running and part(RunningAverage, average, *[scale] * 4)
+        self.normalize = part(Normalize, ops.Normalize(self.op.epsilon), x, *[scale] * 4)
+        self.lay_out(channels_last(x.ndim), [0])
+        self.needs_inputs, self.accumulates = [0], [0]
+        pair = Spec((2, scale.size), np.float32)
+        self.saved = self.normalize.saved | {"moments": pair}
+        self.forward_scratch = self.moments.forward_scratch
+        self.backward_scratch = (
+            self.moments.backward_scratch | self.normalize.backward_scratch | {"dmoments": pair}
+        )
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        (x, *given), (y, *averages), statistics = (
-            buffers.inputs,
-            buffers.outputs,
-            list(buffers.saved["statistics"]),
-        )
-        calls = self.moments.forward(replace(buffers, inputs=[x], outputs=statistics))
+        (x, scale, bias, *running), (y, *averages) = buffers.inputs, buffers.outputs
+        moments = list(buffers.saved["moments"])
+        calls = self.moments.forward(replace(buffers, inputs=[x], outputs=moments))
         if self.average:
-            calls += self.average.forward(replace(buffers, inputs=statistics + given[2:4], outputs=averages))
-        inputs = [x, *statistics, *given[:2], *given[4:]]
-        return calls + self.normalize.forward(replace(buffers, inputs=inputs, outputs=[y]))
+            calls += self.average.forward(replace(buffers, inputs=moments + running, outputs=averages))
+        return calls + self.normalize.forward(
+            replace(buffers, inputs=[x, *moments, scale, bias], outputs=[y])
+        )
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        (dx, *dgiven), dstatistics = buffers.dinputs, list(buffers.scratch["dstatistics"])
-        dinputs = [dx, *dstatistics, *dgiven[:2], *dgiven[4:]]
-        accumulate = {
-            {1: 3, 2: 4}.get(i, i) for i in buffers.accumulate
-        }  # where Normalize has scale and bias
-        calls = self.normalize.backward(replace(buffers, dinputs=dinputs, accumulate=accumulate))
+        (dx, dscale, dbias, *_), dmoments = buffers.dinputs, list(buffers.scratch["dmoments"])
+        calls = self.normalize.backward(replace(buffers, dinputs=[dx, *dmoments, dscale, dbias]))
         if dx is None:
             return calls
-        outputs = list(buffers.saved["statistics"])
-        return calls + self.moments.backward(
-            replace(buffers, inputs=buffers.inputs[:1], outputs=outputs, doutputs=dstatistics, accumulate={0})
-        )
+        x, moments = buffers.inputs[:1], list(buffers.saved["moments"])
+        buffers = replace(buffers, inputs=x, outputs=moments, doutputs=dmoments, accumulate=[0])
+        return calls + self.moments.backward(buffers)
 
 
 @twins.of(ops.CorrectVariance)
