@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..backend import Backend, Reference, get_backend
 from ..ops import Op
 from ..ops.base import as_tuple, prepare, require
@@ -22,6 +24,11 @@ def about(backend: Backend) -> dict[str, str]:
     return {"backend": backend.name, "device": backend.device} | backend.about()
 
 
+def is_reference(backend: Any) -> bool:
+    """Asked for by name, the reference is a contender like any other: float32 against float64."""
+    return backend == "reference" or isinstance(backend, Reference)
+
+
 class Contender:
     """What is on trial: the kernels of a backend, or one of the user's that works in its memory."""
 
@@ -32,8 +39,7 @@ class Contender:
         if kernel is not None:
             make = planner(kernel, WatchedKernel, asarray)
             self.plan = lambda problem: make(problem, self.backend)  # type: ignore[assignment]
-        #: Asked for by name, the reference is a contender like any other: float32 against float64.
-        self.is_reference = backend == "reference" or isinstance(backend, Reference)
+        self.is_reference = is_reference(backend)
 
     def judge(self, title: str, expected: Expected) -> Report:
         report, problem = Report(title), expected.problem()
@@ -64,8 +70,9 @@ class Contender:
         def run(inputs: list[Any]) -> Report:
             return self.judge("", Expected(op, prepare(op, inputs), training, seed))
 
-        explain.add_hints(report, expected.input_names, expected.inputs, expected.dys[0], truth, results)
-        smallest = explain.shrink(expected.inputs, report.failures[0], run)
+        with np.errstate(all="ignore"):
+            explain.add_hints(report, expected.input_names, expected.inputs, expected.dys[0], truth, results)
+            smallest = explain.shrink(expected.inputs, report.failures[0], run)
         keywords = f", kernel={explain.spelled(self.kernel)}" if self.kernel is not None else ""
         keywords += f", backend={self.backend.name!r}" * (
             self.kernel is None or self.backend.name != "reference"

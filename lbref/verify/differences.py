@@ -29,11 +29,12 @@ class Point:
     evaluate: Callable[[str, Array], Array]  # the same outputs, with one input replaced
     eps: float
     rtol: float
+    depth: int = 1  # how many ops lie between the inputs and the outputs
 
     @cached_property
     def noise(self) -> float:
         """How far rounding alone moves f."""
-        return 8 * self.eps * float(np.linalg.norm(self.dy * self.outputs))
+        return 8 * self.eps * self.depth**0.5 * float(np.linalg.norm(self.dy * self.outputs))
 
     @cached_property
     def steepest(self) -> float:
@@ -44,8 +45,8 @@ class Point:
 
 def typical(x: Array) -> float:
     """The size of a tensor's entries, which sets the size of the steps."""
-    finite = np.abs(x[np.isfinite(x)])
-    return (float(finite.mean()) if finite.size else 0.0) or 1.0
+    finite = x[np.isfinite(x)]
+    return float(np.abs(finite).sum()) / max(finite.size, 1) or 1.0
 
 
 class Estimate(NamedTuple):
@@ -79,7 +80,7 @@ class Line:
         return isinstance(self.direction, int)
 
     def change(self, t: float) -> Array:
-        """How each output changes. Subtracting before summing keeps the unchanged ones out of the rounding."""
+        """How each output changes. Subtracting first keeps the unchanged ones out of the sum's rounding."""
         x = self.point.values[self.name].copy()
         if self.one_entry:
             x.flat[self.direction] += t
@@ -103,20 +104,26 @@ class Line:
         return (self.estimate(self.size * float(share)) for share in shares)
 
     def glance(self) -> Finding | None:
-        """Cheap low-order differences. They are too rough to convict, but they do not agree by accident."""
-        h = 2 * self.size * self.point.eps**0.5
-        for slope in self._rough_slopes(h):
-            if abs(slope - self.claimed) < self.tolerance:
-                return Finding(PASS, slope, self.tolerance)
-        return None
-
-    def _rough_slopes(self, h: float) -> Iterator[float]:
+        """Cheap low-order differences. They are rough, but they do not agree with anything by accident."""
+        h, slopes = 2 * self.size * self.point.eps**0.5, []
         # Moving a whole tensor of a deep network tips some ReLU over, on one side or at the larger step.
-        for step in [h] if self.one_entry else [h, h / 16]:
-            yield (right := self.rise(step) / step)
-            if not self.one_entry:
-                yield (left := -self.rise(-step) / step)
-                yield (left + right) / 2
+        for step in [h] if self.one_entry else [h, -h, h / 16, -h / 16]:
+            slopes.append(self.rise(step) / step)
+            for slope in slopes[-1], sum(slopes[-2:]) / len(slopes[-2:]):
+                if abs(slope - self.claimed) < self.tolerance:
+                    return Finding(PASS, slope, self.tolerance)
+        if self.one_entry:
+            return None
+        far_right, far_left, right, left = slopes
+        unsteady, slope = abs(right - far_right) + abs(left - far_left), (far_left + far_right) / 2
+        if abs(right - left) > 30 * unsteady:
+            return Finding(KINK, slope, self.tolerance)
+        doubt = unsteady + abs(right - left) + self.point.noise / h
+        return (
+            Finding(FAIL, slope, self.tolerance)
+            if slope and abs(slope - self.claimed) > 100 * doubt
+            else None
+        )
 
     def judge(self) -> Finding:
         """Pass at the first step that agrees. Fail, or find a kink, only if two steps in a row say so."""

@@ -7,10 +7,11 @@ import numpy as np
 
 from .. import ops
 from ..backend import Problem, Spec
+from ..backend.base import op_types
 from ..ops import Array, Op
 from ..ops.base import as_tuple, shapes_of
 from .report import Check
-from .tolerance import ErrorModel, jitter, largest, terms_summed
+from .tolerance import ErrorModel, jitter, largest, terms_summed, unwrapped
 
 OUTPUT_NAMES: dict[Any, tuple[str, ...]] = {
     ops.Recurrent: ("y", "final_hidden", "final_cell"),
@@ -30,13 +31,25 @@ def widen(x: Any) -> Any:
 
 def output_names(op: Op, count: int) -> tuple[str, ...]:
     numbered = ("y", *[f"y{i}" for i in range(1, count)])
-    return next((names for kind, names in OUTPUT_NAMES.items() if isinstance(op, kind)), numbered)[:count]
+    return next((names for kind, names in OUTPUT_NAMES.items() if isinstance(unwrapped(op), kind)), numbered)[
+        :count
+    ]
+
+
+def tracks_statistics(op: Any) -> bool:
+    """Running statistics go in and come out beside the op's real work, and carry no gradient either way."""
+    return any(issubclass(kind, ops.BatchNormalization) for kind in op_types(op))
+
+
+def variables(op: Any, names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Array]:
+    """The inputs that have gradients, by name."""
+    statistics = [name for name in names if name.startswith("running_") and tracks_statistics(op)]
+    return {name: x for name, x in zip(names, inputs) if is_real(x) and name not in statistics}
 
 
 def upstream(op: Op, outputs: Sequence[Array], rng: np.random.Generator) -> list[Any]:
     """A random gradient for each output that carries one. All ones would hide whatever sums to zero."""
-    first = op.ops[0] if isinstance(op, ops.Chain) else op
-    carrying = 1 if isinstance(first, ops.BatchNormalization) else len(outputs)
+    carrying = 1 if tracks_statistics(op) else len(outputs)
     return [
         # Drawn in float32, so that every dtype is given the very same values.
         widen(rng.standard_normal(y.shape, np.float32)) if is_real(y) and i < carrying else None
@@ -111,8 +124,9 @@ class Expected:
             if any(dy is not None for dy in dys):
                 moved = [jitter(dy, eps, trial) for dy in dys] if eps else dys
                 dxs = gradients(self.op, saved, self.outputs, moved, len(inputs))
-                for name, x, dx in zip(self.input_names, inputs, dxs):
-                    if is_real(x) and dx is not None:
+                wanted = variables(self.op, self.input_names, inputs)
+                for name, dx in zip(self.input_names, dxs):
+                    if name in wanted and dx is not None:
                         results[f"d{name}"] = np.asarray(dx)
             self._cache[key] = results
         return self._cache[key]
@@ -120,7 +134,7 @@ class Expected:
     def bound(self, name: str, dys: list[Any], model: ErrorModel) -> float:
         exact = self.results(dys)[name]
         if not is_real(exact):
-            return 0.0
+            return float(np.ceil(model.error_bound * largest(exact)))
         trials = range(1 if exact.size > 16 else 4)  # with few entries, one trial may miss by luck
         with np.errstate(invalid="ignore"):
             moved = max(largest(self.results(dys, model.operand_eps, t)[name] - exact) for t in trials)

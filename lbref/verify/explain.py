@@ -66,7 +66,7 @@ def shrink(inputs: Sequence[Any], failure: Check, run: Callable[[list[Any]], Rep
 
 def _kind(check: Check) -> tuple[str, str]:
     """A wrong value is one kind of failure. An exception or a wrong shape is known by how its note starts."""
-    return check.name, "" if check.got is not None or np.isfinite(check.error) else check.note[:12]
+    return check.name, "value" if np.isfinite(check.error) else check.note[:12]
 
 
 def _crops(inputs: list[Any]) -> Iterator[list[Any]]:

@@ -22,11 +22,19 @@ class Functions:
     of an op, a function that has a parameter called ``op`` is given the op, and so its settings. It may raise
     ``NotImplementedError`` for those it does not cover. ``asarray`` turns NumPy arrays into what the
     functions take, such as ``cupy.asarray``.
+
+    If backward's first parameter is called ``saved``, ``cache`` or ``ctx``, the two work like an op's methods:
+    ``forward(*inputs) -> (y, saved)`` and ``backward(saved, *dys)``.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Any] | None = None
     asarray: Callable[[Any], Any] | None = None
+
+    @property
+    def saves(self) -> bool:
+        first = self.backward and next(iter(inspect.signature(self.backward).parameters), None)
+        return first in ("saved", "cache", "ctx")
 
 
 def to_numpy(x: Any) -> Any:
@@ -57,6 +65,7 @@ class Subject:
                 f"expected an op, such as ops.Relu(), or a pair (forward, backward), got {code!r}"
             )
         self.code, self.op, self.plain = code, op, isinstance(code, Functions)
+        self.saves = not self.plain or code.saves
         self.asarray = (code.asarray if self.plain else None) or asarray
         self.name = getattr(code.forward, "__name__", "forward") if self.plain else type(code).__name__
         self.has_backward = getattr(code, "backward", None) is not None
@@ -96,7 +105,7 @@ class Subject:
         """The code's forward pass, on arrays of its own kind."""
         given = self.present(inputs)
         result = self._forward(*given)
-        if self.plain:
+        if not self.saves:
             return as_tuple(result), given
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"{self.name}.forward must return (y, saved), got {type(result).__name__}")
@@ -105,7 +114,7 @@ class Subject:
     def backward(self, saved: Any, dys: Sequence[Any], count: int) -> list[Any]:
         if self._backward is None:
             raise Unsupported(f"{self.name} has no backward pass")
-        arguments = (tuple(dys) if len(dys) > 1 else dys[0], *saved) if self.plain else (saved, *dys)
+        arguments = (saved, *dys) if self.saves else (tuple(dys) if len(dys) > 1 else dys[0], *saved)
         return [*as_tuple(self._backward(*arguments)), *[None] * count][:count]
 
     def lend(self, arrays: Sequence[Any]) -> list[Any]:

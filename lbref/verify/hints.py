@@ -59,6 +59,8 @@ def _rearrangements(x: Array) -> Iterator[tuple[str, Array]]:
         yield "flipped kernel: it is right but for being mirrored along its spatial axes", _mirrored(x)
     for a, b in itertools.combinations(range(x.ndim), 2):
         yield f"transposed: axes {a} and {b} are swapped", x.swapaxes(a, b).reshape(x.shape)
+    if x.ndim == 2:
+        yield "transposed: it is stored column by column", x.reshape(x.shape[::-1]).T
     for axis in range(x.ndim):
         yield f"reversed along axis {axis}", np.flip(x, axis)
     for order in _gate_orders(len(x) if x.ndim else 0):

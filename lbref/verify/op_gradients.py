@@ -11,9 +11,9 @@ from ..ops import Array, Op
 from ..ops.base import prepare, require
 from . import explain
 from .differences import Point
-from .expected import is_real, upstream
+from .expected import is_real, upstream, variables
 from .functions import Subject, library_of, to_numpy
-from .gradients import FEW, Checker
+from .gradients import Checker, chosen
 from .report import FAIL, INCONCLUSIVE, PASS, UNSUPPORTED, Check, Report
 from .tolerance import EPS
 from .trials import crashed, fallback, overwritten
@@ -32,7 +32,7 @@ def held_entries(op: Any, inputs: Sequence[Any]) -> dict[int, Array]:
 
 
 def flat(arrays: Sequence[Any]) -> Array:
-    return np.concatenate([np.ravel(x) for x in arrays], dtype=np.float64)
+    return np.concatenate(arrays, axis=None, dtype=np.float64)
 
 
 class OpFunction:
@@ -48,7 +48,10 @@ class OpFunction:
         return [x.astype(self.dtype, copy=False) if is_real(x) else x for x in inputs]
 
     def outputs(self, inputs: Sequence[Any]) -> list[Any]:
-        return [to_numpy(y) for y in self.subject.forward(self.subject.lend(self.cast(inputs)))[0]]
+        subject = self.subject
+        if subject.overwritten or subject.asarray or self.dtype != "float64":
+            inputs = subject.lend(self.cast(inputs))  # otherwise it has been seen to need no copies
+        return [to_numpy(y) for y in subject.forward(inputs)[0]]
 
     def both_ways(self, inputs: Sequence[Any]) -> tuple[list[Array], dict[str, Any]]:
         """The outputs, and each real input's gradient or None."""
@@ -88,12 +91,13 @@ def _fits(gradient: Any, x: Array) -> bool:
     return gradient is not None and gradient.shape == x.shape
 
 
-def unfit(point: Point) -> Check | None:
+def unfit(point: Point, name: str) -> Check | None:
     """Why differences can say nothing about this function, if they cannot."""
     if np.isnan(point.outputs).any():
         return Check("y", FAIL, note="forward gives NaN")
-    name, x = next(iter(point.values.items()))
-    if not np.allclose(point.evaluate(name, x.copy()), point.outputs, 1e3 * point.eps, 1e3 * point.eps):
+    if not np.allclose(
+        point.evaluate(name, point.values[name]), point.outputs, 1e3 * point.eps, 1e3 * point.eps
+    ):
         return Check("y", INCONCLUSIVE, note="forward gives another result each time: fix its random numbers")
     return None
 
@@ -130,11 +134,9 @@ def check_op(
             lambda own: {f"d{name}": dx for name, dx in function.both_ways(own)[1].items()},
         )
         smallest = explain.shrink(arrays, report.failures[0], lambda own: run(own)[0])
-        chosen = settings | {"wrt": wrt, "dtype": dtype, "backend": backend and backend.name}
+        given = settings | {"wrt": wrt, "dtype": dtype, "backend": backend and backend.name}
         defaults = {"method": "auto", "directions": 1, "seed": 0, "dtype": "float64"}
-        keywords = "".join(
-            f", {key}={value!r}" for key, value in chosen.items() if value != defaults.get(key)
-        )
+        keywords = "".join(f", {key}={value!r}" for key, value in given.items() if value != defaults.get(key))
         call = f"gradcheck({explain.spelled(code)}, *inputs{keywords})"
         explain.describe_inputs(report, names, smallest, call, code)
     return report
@@ -154,7 +156,7 @@ def _check(
     op, subject = function.op, function.subject
     name = type(op).__name__ if isinstance(op, Op) else subject.name
     report = Report(f"gradcheck {name}", kernel=f"{'reference' if _ours(op) else 'user'}:{name}")
-    values = chosen({name: x for name, x in zip(function.names, function.inputs) if is_real(x)}, wrt)
+    values = chosen(variables(op, function.names, function.inputs), wrt)
     if not values or not getattr(op, "differentiable", True) or getattr(op, "precision", None):
         reason = "this op has no exact gradient" if values else "no input holds floating-point numbers"
         report.checks = [Check("gradients", UNSUPPORTED, note=reason)]
@@ -168,8 +170,6 @@ def _check(
         return report
     if isinstance(subject.code, Twin):
         report.kernel, report.checks = function.saved.kernel.label, fallback(function.saved.kernel)
-    if method == "auto":
-        method = "entries" if sum(x.size for x in values.values()) <= FEW else "directions"
     held = {function.names[i]: mask for i, mask in held_entries(op, function.inputs).items()}
     checker, given = Checker(function, point, method, directions, function.rng, held), function.given
     report.method = str(checker)
@@ -181,7 +181,7 @@ def _check(
             )
             continue
         check = checker.check(name)
-        if not check.passed and (reason := unfit(point)):
+        if not check.passed and (reason := unfit(point, name)):
             report.checks.append(reason)
             break
         if given[name] is None:
@@ -190,13 +190,6 @@ def _check(
             check.hint = "backward gives no gradient for it; if none is wanted, name the others in wrt="
         report.checks.append(checker.locate(check, name) if located and not check.passed else check)
     return report
-
-
-def chosen(values: dict[str, Array], wrt: Sequence[str] | None) -> dict[str, Array]:
-    """The tensors that ``wrt`` names, or all."""
-    names = list(values) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
-    require(set(names) <= set(values), f"wrt must name some of {list(values)}, got {names}")
-    return {name: values[name] for name in names}
 
 
 def _ours(op: Any) -> bool:

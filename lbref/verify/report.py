@@ -15,12 +15,13 @@ from ..ops import Array, Shape
 from ..viz.errors import error_figure
 from . import render
 
-PASS, FAIL, UNSUPPORTED, INCONCLUSIVE = "pass", "fail", "unsupported", "inconclusive"
+#: From the worst to the best.
+VERDICTS = FAIL, UNSUPPORTED, INCONCLUSIVE, PASS = "fail", "unsupported", "inconclusive", "pass"
 
 
 def worst(verdicts: Iterable[str]) -> str:
     """One verdict for many. Having checked nothing is no pass."""
-    return min(verdicts, key=(FAIL, UNSUPPORTED, INCONCLUSIVE, PASS).index, default=INCONCLUSIVE)
+    return min(verdicts, key=VERDICTS.index, default=INCONCLUSIVE)
 
 
 @dataclass(repr=False, eq=False)
@@ -180,6 +181,12 @@ class Report(Result):
     def smallest(self) -> dict[str, Shape]:
         """The smallest shapes at which the failure was seen."""
         return {name: x.shape for name, x in self.inputs.items()}
+
+    def keep_closest_call(self) -> None:
+        """Of the checks that passed, let only the one with the least margin keep its arrays for a figure."""
+        passed = [check for check in self.checks if check.passed and check.got is not None]
+        for check in sorted(passed, key=lambda check: check.margin)[1:]:
+            check.forget_arrays()
 
     def __iter__(self) -> Iterator[Check]:
         return iter(self.checks)

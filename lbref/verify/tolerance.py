@@ -10,6 +10,7 @@ An op or a kernel with other arithmetic says so in plain attributes, which every
 
 - ``precision``: "tf32", "float16" or "bfloat16", if operands are rounded to that before they are multiplied;
 - ``error_bound``: a further error as a share of ``largest``, such as 2e-5 for Winograd's algorithm.
+  Integer results must be exact without it, and with it may be off by that much, rounded up.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ import numpy as np
 from .. import ops
 from ..ops import Array, Op, Shape
 from ..ops.activations import OverClasses
+from ..ops.bfloat16 import InBFloat16
 from ..ops.dropout import scramble
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -68,8 +70,13 @@ def largest(x: Array) -> float:
     return float(np.max(np.abs(x, dtype=np.float64), where=np.isfinite(x), initial=0))
 
 
+def unwrapped(op: Op) -> Op:
+    return op.op if isinstance(op, InBFloat16) else op
+
+
 def terms_summed(op: Op, inputs: list[Any], outputs: list[Shape]) -> int:
     """About how many terms an op adds up in all. Over a tensor's size, that is its reduction length."""
+    op = unwrapped(op)
     if isinstance(op, ops.Chain):
         totals = []
 

@@ -32,7 +32,12 @@ def fallback(kernel: Kernel) -> list[Check]:
     """The reference agrees with itself, which proves nothing about the backend that handed the work to it."""
     if type(kernel) is not ReferenceKernel:
         return []
-    return [Check("kernel", UNSUPPORTED, note="the reference ran in its place, which is no pass")]
+    why = (
+        "a tensor is empty, so the reference ran"
+        if kernel.name == "empty"
+        else "the reference ran in its place"
+    )
+    return [Check("kernel", UNSUPPORTED, note=f"{why}, which is no pass")]
 
 
 def overwritten(writes: Iterable[tuple[str, str]]) -> list[Check]:

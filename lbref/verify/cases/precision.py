@@ -1,0 +1,38 @@
+from typing import Any
+
+from ...ops import GRU, LSTM, RNN, ChannelwiseFullyConnected, Convolution, Deconvolution, FullyConnected
+from ...ops.bfloat16 import InBFloat16
+from ...ops.int8 import Coding, Int8LSTM, Quantize
+from .base import Bad, Case, integers, normal, padded, weight
+from .recurrent import PRIMITIVES, parameters, stack
+
+
+def mixed(case: Case, **more: Any) -> Case:
+    return Case(f"{type(case.op).__name__}, {case.name}", InBFloat16(case.op), *case.inputs, **more)
+
+
+def int8(name: str, op: Int8LSTM, x: tuple[int, int, int], size: int, **more: Any) -> Case:
+    others = parameters(op.exact, x[0], x[2], size, **more)[:7]
+    return Case(name, op, integers(256, *x, dtype="uint8"), *others, training=False)
+
+
+CASES = [
+    mixed(Case("image", Convolution(padding=1), (2, 5, 6, 7), weight(4, 5, 3, 3), (4,))),
+    mixed(Case("wide", Convolution(stride=2), (2, 32, 9, 8), weight(48, 32, 3, 3), None)),
+    mixed(Case("image", Deconvolution(stride=2), (2, 3, 4, 5), weight(3, 4, 2, 3), (4,))),
+    mixed(Case("image", FullyConnected(), (5, 3, 2, 4), weight(7, 24), (7,))),
+    mixed(Case("sequence", ChannelwiseFullyConnected(), (3, 4, 33), weight(18, 33), (18,))),
+    mixed(stack("projection", LSTM(cell_clip=0.8), (2, 4, 3), 5, projection=2)),
+    mixed(stack("reset first", GRU(linear_before_reset=False), (2, 4, 3), 5)),
+    *[mixed(stack("lengths", op, (3, 5, 19), 21, lengths=[2, 5, 0])) for op in (RNN(), GRU(), LSTM())],
+    *[mixed(stack("primitive", op, (4, 3, 16), 32), options=PRIMITIVES) for op in (RNN(), GRU(), LSTM())],
+    Case("in range", Quantize(Coding(32.0, 100)), (3, 4, 19), training=False),
+    Case("out of range", Quantize(), normal(5, 35, 21, scale=3), training=False),
+    Case("padding", Quantize(), padded((2, 3, 4), [1, 3]), training=False),
+    int8("plain", Int8LSTM(), (2, 5, 3), 4),
+    int8("no state", Int8LSTM(Coding(60.0, 17)), (1, 3, 8), 16, state=False),
+    int8("codes out", Int8LSTM(u8_output=True), (5, 4, 19), 37, lengths=[4, 0, 2, 1, 4]),
+    int8("reverse, clipped", Int8LSTM(reverse=True, cell_clip=0.4), (3, 4, 5), 6, lengths=[4, 1, 2]),
+    int8("large", Int8LSTM(), (13, 3, 1100), 96),
+    Bad("between 0 and 255, got 256", Int8LSTM(), [[[256]]], *parameters(LSTM(), 1, 1, 2)[:7]),
+]
