@@ -7,6 +7,7 @@ import numpy as np
 
 from ..layers import CategoricalAccuracy, Embedding, Input, Layer, Network, Recurrent, SoftmaxCrossEntropy
 from ..layers.base import fill
+from ..model import Model
 from ..ops import Array
 
 Data = dict[str, Array]
@@ -24,9 +25,8 @@ class Blueprint:
     def network(self) -> Network:
         return Network(self.outputs, self.loss)
 
-    def model(self, **keywords: Any) -> Any:
+    def model(self, **keywords: Any) -> Model:
         """A new model of this network. It takes ``Model``'s keywords."""
-        from ..model import Model
 
         return Model(list(self.outputs), **{"loss": self.loss, **keywords})
 

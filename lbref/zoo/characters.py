@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import layers as L
+from ..model import Model
 from ..ops import Array
 from ..ops.base import require, require_count
+from ..training import Optimizer
 from .blueprint import Blueprint, Data
 
 #: The newline and printable ASCII. A character's code is its place here.
@@ -96,7 +98,7 @@ def windows(
         rows = [row[length:] for row, length in zip(rows, lengths)]
 
 
-def zero_state(model: Any, batch_size: int) -> Data:
+def zero_state(model: Model, batch_size: int) -> Data:
     inputs = model.network.inputs
     require("hidden" in inputs, "this needs a model from char_rnn(streaming=True)")
     return {name: np.zeros((batch_size, *inputs[name].dims), np.float32) for name in STATES if name in inputs}
@@ -107,9 +109,9 @@ def carried(state: Data, outputs: Mapping[str, Array]) -> Data:
 
 
 def read_text(
-    model: Any,
+    model: Model,
     documents: Sequence[str],
-    optimizer: Any = None,
+    optimizer: Optimizer | None = None,
     batch_size: int = 32,
     steps: int = 64,
     alphabet: str = ALPHABET,
@@ -130,7 +132,7 @@ def read_text(
 
 
 def sample_text(
-    model: Any,
+    model: Model,
     prompt: str = "",
     length: int = 200,
     temperature: float = 0.7,

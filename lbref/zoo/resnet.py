@@ -9,6 +9,7 @@ import numpy as np
 from .. import layers as L
 from ..layers import Layer
 from ..layers.base import fill
+from ..model import Model
 from ..ops.base import require
 from .blueprint import Blueprint
 from .classifiers import classifier, normalized
@@ -54,7 +55,7 @@ def basic_block(x: Layer, channels: int, stride: int, name: str) -> Layer:
     return L.Relu(L.Sum(y, x), name=name)
 
 
-def load_torchvision(model: Any, state: Mapping[str, Any] | str | PathLike[str], head: bool = True) -> None:
+def load_torchvision(model: Model, state: Mapping[str, Any] | str | PathLike[str], head: bool = True) -> None:
     """Copy a torchvision or timm state dict, or a safetensors file of one, into a ``resnet18`` model.
 
     ``head=False`` leaves the last layer as it is, to fine-tune on other classes. After an error, the model
@@ -77,5 +78,4 @@ def load_torchvision(model: Any, state: Mapping[str, Any] | str | PathLike[str],
             shapes = f"{key} has shape {weight.shape}, but {name} has {values[key].shape}"
             require(values[key].shape == weight.shape, f"{shapes}; {advice}")
     require(not unused, f"the state dict is of another network: this one has no {min(unused, default='')!r}")
-    for key, value in values.items():
-        model.weights[key] = value
+    model.weights.update(values)

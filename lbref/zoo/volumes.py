@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import layers as L
 from ..layers import Layer
+from ..layers.base import fill
 from ..ops.base import require, require_count
 from .blueprint import Blueprint, Data
 from .classifiers import classifier, normalized
@@ -63,6 +64,7 @@ def cosmoflow(size: int = 32, width: int = 16) -> Blueprint:
     for block in range((size // 8).bit_length()):
         x = L.Convolution(x, width << block, 3, padding=1, name=f"conv{block + 1}")
         x = L.Pooling(L.LeakyRelu(x), "average", 2, name=f"pool{block + 1}")
+    x = L.Pooling(x, "average", fill(x.dims[1:], size), name="mean")  # no place in a field is special
     x = L.LeakyRelu(L.FullyConnected(x, 128, name="fc1"))
     x = L.LeakyRelu(L.FullyConnected(x, 64, name="fc2"))
     estimate = L.FullyConnected(x, len(PARAMETERS), name="estimate")
