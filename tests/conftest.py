@@ -4,10 +4,28 @@ import os
 import numpy as np
 import pytest
 
+import lbref as lb
+
 
 def optional(module):
     """Import an optional dependency. Users may lack it; CI may not."""
     return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+
+
+def available(backend):
+    """A backend's name, after skipping the test if this machine lacks it. In CI, that is a failure."""
+    try:
+        lb.get_backend(backend)
+    except lb.BackendUnavailable as reason:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(reason))
+    return backend
+
+
+@pytest.fixture(params=["reference", "onednn"])
+def backend(request):
+    return available(request.param)
 
 
 @pytest.fixture(scope="session")
