@@ -1,45 +1,45 @@
 """The cells of ``lbref.ops.recurrent`` as loops over all of time, forward and back.
 
-``gates`` has a row for each step of each sample. It arrives holding the input's share, forward leaves the
-gates there, and backward their gradients. ``before`` is the hidden state that each row started from. States,
-their gradients and the scratch ``z`` have a row for each rank.
+Every entry of a tape is a vector of units. ``gates`` has axes (row, gate, unit). It arrives holding the
+input's share, forward leaves the gates there, and backward their gradients. ``before`` is the hidden state
+that each row started from. States have a row for each rank, and in backward they hold their gradients.
+Weights are strips, which backward is given transposed.
 """
 
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from lbref.ops import Array
 
+from ..bfloat16 import rounded
 from ..jit import helper, loop
-from ..simd import LANES, load, maximum, minimum, reinterpret, sigmoid, store, tanh, vector, where
-from .panels import multiply
-from .team import Member, join, ranks_of, units_of, wait
+from ..simd import LANES, load, maximum, minimum, sigmoid, store, tanh, where
+from .instructions import vectors
+from .strips import multiply
+from .team import Member, join, running, share, top_row, wait
+
+
+class Sequence(NamedTuple):
+    """y or dy, flattened to (N T, H), and where each row belongs in it."""
+
+    values: Array
+    places: Array
+    bfloat16: bool
 
 
 @helper
-def slot(me: Member, step: int, before: Array) -> int:
-    """The first row of a step in what forward keeps. With no backward to come, two steps take turns."""
-    return me.starts[step] if len(before) == me.capacity else step % 2 * (len(before) // 2)
-
-
-@helper
-def hand_on(me: Member, step: int, rank: int, u: int, value: Any, left: int, before: Array) -> None:
-    """Give a new state to the sample's next step, if it has one."""
-    if step + 2 < len(me.starts) and rank < me.starts[step + 2] - me.starts[step + 1]:
-        store(before, (slot(me, step + 1, before) + rank, u), value, left)
-
-
-@helper
-def _emit(me: Member, step: int, rank: int, u: int, h: Any, before: Array, outputs: Any) -> None:
-    hidden, y, places, bfloat16 = outputs
-    left = y.shape[1] - u
-    if bfloat16:  # drop the low 16 bits, rounding to nearest and ties to even
-        bits = reinterpret(h, np.int32)
-        h = where(h == h, reinterpret((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16, np.float32), h)
-    store(hidden, (rank, u), h, left)
-    store(y, (places[me.starts[step] + rank], u), h, left)
-    hand_on(me, step, rank, u, h, left, before)
+def _hand_on(me: Member, step: int, hidden: Array, before: Array, y: Sequence) -> None:
+    """Give the new hidden states to the output, and to the next step of the samples that have one."""
+    top, after, going_on = me.starts[step] + me.first, top_row(me, step + 1, before), running(me, step + 1)
+    units = share(me, hidden)
+    for i in range(running(me, step)):
+        for u in units:
+            h = hidden[me.first + i, u]
+            if y.bfloat16:
+                h = hidden[me.first + i, u] = rounded(h)
+            store(y.values, (y.places[top + i], u * LANES), h, y.values.shape[1] - u * LANES)
+            if i < going_on:
+                before[after + i, u] = h
+    wait(me)
 
 
 @helper
@@ -49,209 +49,200 @@ def _flushed(gradient: Any) -> Any:
 
 
 @helper
-def _arriving(row: int, rank: int, u: int, gradients: Any) -> Any:
+def _arriving(dhidden: Any, dy: Sequence, row: int, u: int) -> Any:
     """The gradient of a step's new hidden state: from the next step, and from the output."""
-    dhidden, dy, places = gradients
-    left = dy.shape[1] - u
-    return _flushed(load(dhidden, (rank, u), left) + load(dy, (places[row], u), left))
+    return _flushed(dhidden + load(dy.values, (dy.places[row], u * LANES), dy.values.shape[1] - u * LANES))
 
 
-@helper
-def _total(gates: Array, row: int, z: Array, rank: int, column: int, left: int) -> Any:
-    return load(gates, (row, column), left) + load(z, (rank, column), left)
+class RNNTape(NamedTuple):
+    gates: Array
+    before: Array
+    hidden: Array
+    recurrent: Array
 
 
 @loop
-def rnn_forward(start: int, stop: int, plan: Any, tape: Any, weights: Any, outputs: Any, relu: bool) -> None:
-    me, (gates, before, z), (matrix,) = join(start, stop, plan), tape, weights
-    size = gates.shape[1]
-    mine = units_of(me, size)
+def rnn_forward(start: int, stop: int, plan: Any, tape: RNNTape, y: Sequence, relu: bool) -> None:
+    me, (gates, before, hidden, recurrent) = join(start, stop, plan), vectors(tape)
+    units = share(me, gates)
     for step in range(len(me.starts) - 1):
-        (first, last), top, kept = ranks_of(me, step), me.starts[step], slot(me, step, before)
-        multiply(z[first:last], before[kept + first :], matrix, 1, mine, False, step)
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                total = _total(gates, top + rank, z, rank, u, size - u)
-                h = maximum(total, 0.0) if relu else tanh(total)
-                store(gates, (top + rank, u), h, size - u)
-                _emit(me, step, rank, u, h, before, outputs)
-        wait(me)
+        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
+        multiply(gates[top:], before[kept:], count, recurrent, units, True, step)
+        for i in range(count):
+            a, h = gates[top + i, 0], hidden[me.first + i]
+            for u in units:
+                a[u] = h[u] = maximum(a[u], 0.0) if relu else tanh(a[u])
+        _hand_on(me, step, hidden, before, y)
 
 
 @loop
-def rnn_backward(
-    start: int, stop: int, plan: Any, tape: Any, weights: Any, gradients: Any, relu: bool
-) -> None:
-    me, gates, (matrix,), dhidden = join(start, stop, plan), tape[0], weights, gradients[0]
-    size = gates.shape[1]
-    mine = units_of(me, size)
+def rnn_backward(start: int, stop: int, plan: Any, tape: RNNTape, dy: Sequence, relu: bool) -> None:
+    me, (gates, _, dhidden, recurrent) = join(start, stop, plan), vectors(tape)
+    units = share(me, gates)
     for step in range(len(me.starts) - 2, -1, -1):
-        (first, last), top = ranks_of(me, step), me.starts[step]
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                h, dh = load(gates, (top + rank, u), size - u), _arriving(top + rank, rank, u, gradients)
-                store(gates, (top + rank, u), where(h > 0, dh, 0.0) if relu else dh * (1 - h * h), size - u)
+        count, top = running(me, step), top_row(me, step, gates)
+        for i in range(count):
+            for u in units:
+                h, dh = gates[top + i, 0, u], _arriving(dhidden[me.first + i, u], dy, top + i, u)
+                gates[top + i, 0, u] = where(h > 0, dh, 0.0) if relu else dh * (1 - h * h)
         wait(me)
-        multiply(dhidden[first:last], gates[top + first :], matrix, 1, mine, False, step)
+        multiply(dhidden[me.first :], gates[top:], count, recurrent, units, False, step)
+
+
+class GRUTape(NamedTuple):
+    gates: Array
+    before: Array
+    hidden: Array
+    extra: Array  # W_c h + b_c if linear before reset, and later its gradient; otherwise reset * h
+    dseen: Array  # the gradient of reset * h
+    gating: Array  # the weights of the reset and update gates
+    recalling: Array  # those of the candidate
+
+
+RESET, UPDATE, CANDIDATE = range(3)
 
 
 @loop
-def gru_forward(
-    start: int, stop: int, plan: Any, tape: Any, weights: Any, outputs: Any, linear: bool
-) -> None:
-    """``extra`` keeps W_c h + b_c if ``linear`` (before reset), and otherwise reset * h."""
-    me, (gates, before, z, extra, recalled, _), (gating, recalling) = join(start, stop, plan), tape, weights
-    size = before.shape[1]
-    mine = units_of(me, size)
+def gru_forward(start: int, stop: int, plan: Any, tape: GRUTape, y: Sequence, linear: bool) -> None:
+    me, (gates, before, hidden, extra, _, gating, recalling) = join(start, stop, plan), vectors(tape)
+    units = share(me, gates)
     for step in range(len(me.starts) - 1):
-        (first, last), top, kept = ranks_of(me, step), me.starts[step], slot(me, step, before)
-        multiply(z[first:last], before[kept + first :], gating, 2, mine, False, step)
-        if not linear:
-            for rank in range(first, last):
-                for u in range(mine[0], mine[1], LANES):
-                    reset = sigmoid(_total(gates, top + rank, z, rank, u, size - u))
-                    store(extra, (kept + rank, u), reset * load(before, (kept + rank, u), size - u), size - u)
+        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
+        multiply(gates[top:], before[kept:], count, gating, units, True, step)
+        for i in range(count):
+            for u in units:
+                gates[top + i, RESET, u] = sigmoid(gates[top + i, RESET, u])
+                gates[top + i, UPDATE, u] = sigmoid(gates[top + i, UPDATE, u])
+        if linear:
+            multiply(extra[kept:], before[kept:], count, recalling, units, False, step)
+        else:
+            for i in range(count):
+                for u in units:
+                    extra[kept + i, u] = gates[top + i, RESET, u] * before[kept + i, u]
             wait(me)
-        seen, share = (before, extra[kept:]) if linear else (extra, recalled[0:])
-        multiply(share[first:last], seen[kept + first :], recalling, 1, mine, False, step)
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                row, left = top + rank, size - u
-                reset = sigmoid(_total(gates, row, z, rank, u, left))
-                update = sigmoid(_total(gates, row, z, rank, size + u, left))
-                own = load(share, (rank, u), left)
-                candidate = tanh(load(gates, (row, 2 * size + u), left) + (reset * own if linear else own))
-                for gate, value in enumerate((reset, update, candidate)):
-                    store(gates, (row, gate * size + u), value, left)
-                h = (1 - update) * candidate + update * load(before, (kept + rank, u), left)
-                _emit(me, step, rank, u, h, before, outputs)
-        wait(me)
+            multiply(gates[top:, CANDIDATE], extra[kept:], count, recalling, units, True, step)
+        for i in range(count):
+            for u in units:
+                a, update = gates[top + i, CANDIDATE, u], gates[top + i, UPDATE, u]
+                candidate = tanh(a + gates[top + i, RESET, u] * extra[kept + i, u] if linear else a)
+                gates[top + i, CANDIDATE, u] = candidate
+                hidden[me.first + i, u] = (1 - update) * candidate + update * before[kept + i, u]
+        _hand_on(me, step, hidden, before, y)
 
 
 @loop
-def gru_backward(
-    start: int, stop: int, plan: Any, tape: Any, weights: Any, gradients: Any, linear: bool
-) -> None:
-    """If ``linear``, it leaves in ``extra`` the gradient of what was there."""
-    me, (gates, before, _, extra, drecalled, dseen), (gating, recalling) = (
-        join(start, stop, plan),
-        tape,
-        weights,
-    )
-    dhidden, size = gradients[0], before.shape[1]
-    mine = units_of(me, size)
+def gru_backward(start: int, stop: int, plan: Any, tape: GRUTape, dy: Sequence, linear: bool) -> None:
+    me, (gates, before, dhidden, extra, dseen, gating, recalling) = join(start, stop, plan), vectors(tape)
+    units = share(me, gates)
     for step in range(len(me.starts) - 2, -1, -1):
-        (first, last), top = ranks_of(me, step), me.starts[step]
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                row, left = top + rank, size - u
-                dnew, h = _arriving(row, rank, u, gradients), load(before, (row, u), left)
-                update, candidate = load(gates, (row, size + u), left), load(gates, (row, 2 * size + u), left)
-                dcandidate = dnew * (1 - update) * (1 - candidate * candidate)
-                store(gates, (row, size + u), dnew * (h - candidate) * update * (1 - update), left)
-                store(gates, (row, 2 * size + u), dcandidate, left)
-                store(dhidden, (rank, u), dnew * update, left)
+        count, top = running(me, step), top_row(me, step, gates)
+        for row in range(top, top + count):
+            rank = me.first + row - top
+            for u in units:
+                reset, update, candidate = (
+                    gates[row, RESET, u],
+                    gates[row, UPDATE, u],
+                    gates[row, CANDIDATE, u],
+                )
+                dnew = _arriving(dhidden[rank, u], dy, row, u)
+                gates[row, CANDIDATE, u] = dcandidate = dnew * (1 - update) * (1 - candidate * candidate)
+                gates[row, UPDATE, u] = dnew * (before[row, u] - candidate) * update * (1 - update)
+                dhidden[rank, u] = dnew * update
                 if linear:
-                    reset, recalled = load((gates, extra), (row, u), left)
-                    store(gates, (row, u), dcandidate * recalled * reset * (1 - reset), left)
-                    store(extra, (row, u), dcandidate * reset, left)
-                else:
-                    store(drecalled, (rank, u), dcandidate, left)
+                    gates[row, RESET, u] = dcandidate * extra[row, u] * reset * (1 - reset)
+                    extra[row, u] = dcandidate * reset
         wait(me)
         if linear:
-            multiply(dhidden[first:last], extra[top + first :], recalling, 1, mine, True, step)
+            multiply(dhidden[me.first :], extra[top:], count, recalling, units, True, step)
         else:
-            multiply(dseen[first:last], drecalled[first:], recalling, 1, mine, False, step)
-            for rank in range(first, last):
-                for u in range(mine[0], mine[1], LANES):
-                    reset, h = load((gates, before), (top + rank, u), size - u)
-                    dh, through = load((dhidden, dseen), (rank, u), size - u)
-                    store(gates, (top + rank, u), through * h * reset * (1 - reset), size - u)
-                    store(dhidden, (rank, u), dh + through * reset, size - u)
+            multiply(dseen[me.first :], gates[top:, CANDIDATE], count, recalling, units, False, step)
+            for i in range(count):
+                for u in units:
+                    reset, through = gates[top + i, RESET, u], dseen[me.first + i, u]
+                    gates[top + i, RESET, u] = through * before[top + i, u] * reset * (1 - reset)
+                    dhidden[me.first + i, u] += through * reset
             wait(me)
-        multiply(dhidden[first:last], gates[top + first :], gating, 1, mine, True, step)
+        multiply(dhidden[me.first :], gates[top:], count, gating, units, True, step)
+
+
+class LSTMTape(NamedTuple):
+    gates: Array
+    before: Array
+    hidden: Array
+    cell: Array
+    cells: Array  # the cell state that each row started from
+    inner: Array  # with a projection: what each row projected
+    dinner: Array  # its gradient, for one step
+    dprojected: Array  # the gradient of what came of it, for each row
+    recurrent: Array
+    projection: Array
 
 
 @helper
-def lstm_step(i: Any, f: Any, g: Any, o: Any, cell: Any, bounds: Any) -> Any:
-    """From the four sums and the cell state: the gates, the next cell state and the next hidden state."""
-    input, forget, candidate, output = sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
-    cell = minimum(maximum(forget * cell + input * candidate, bounds[0]), bounds[1])
-    return (input, forget, candidate, output), cell, output * tanh(cell)
+def lstm_step(gates: Array, cell: Array, hidden: Array, units: range, bounds: Any) -> None:
+    """One sample's step: the four sums become gates, and the states move on.
+
+    In two loops, since a CPU overlaps the turns of a loop only if each is a short chain.
+    """
+    for u in units:
+        gates[0, u], gates[1, u] = sigmoid(gates[0, u]), sigmoid(gates[1, u])
+        gates[2, u], gates[3, u] = tanh(gates[2, u]), sigmoid(gates[3, u])
+    for u in units:
+        cell[u] = minimum(maximum(gates[1, u] * cell[u] + gates[0, u] * gates[2, u], bounds[0]), bounds[1])
+        hidden[u] = gates[3, u] * tanh(cell[u])
 
 
 @loop
-def lstm_forward(
-    start: int, stop: int, plan: Any, tape: Any, weights: Any, outputs: Any, bounds: Any
-) -> None:
-    """``cells`` keeps the cell state that each row started from, and ``inner`` what was projected."""
-    me, (gates, before, z, cells, cell, inner, _) = join(start, stop, plan), tape
-    (matrix, projection), hidden, size = weights, outputs[0], cell.shape[1]
-    mine, projected = units_of(me, size), units_of(me, hidden.shape[1])
+def lstm_forward(start: int, stop: int, plan: Any, tape: LSTMTape, y: Sequence, bounds: Any) -> None:
+    gates, before, hidden, cell, cells, inner, _, _, recurrent, projection = vectors(tape)
+    me = join(start, stop, plan)
+    units = share(me, gates)
     for step in range(len(me.starts) - 1):
-        (first, last), top, kept = ranks_of(me, step), me.starts[step], slot(me, step, before)
-        multiply(z[first:last], before[kept + first :], matrix, 4, mine, False, step)
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                row, left = top + rank, size - u
-                i, f = _total(gates, row, z, rank, u, left), _total(gates, row, z, rank, size + u, left)
-                g = _total(gates, row, z, rank, 2 * size + u, left)
-                o = _total(gates, row, z, rank, 3 * size + u, left)
-                old = load(cell, (rank, u), left)
-                values, new, h = lstm_step(i, f, g, o, old, bounds)
-                store(cell, (rank, u), new, left)
-                if len(cells):
-                    store(cells, (row, u), old, left)
-                    for gate in range(4):
-                        store(gates, (row, gate * size + u), values[gate], left)
-                if len(projection):
-                    store(inner, (kept + rank, u), h, left)
-                else:
-                    _emit(me, step, rank, u, h, before, outputs)
-        wait(me)
+        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
+        multiply(gates[top:], before[kept:], count, recurrent, units, True, step)
+        for i in range(count):
+            rank = me.first + i
+            for u in units:
+                cells[kept + i, u] = cell[rank, u]
+            lstm_step(
+                gates[top + i],
+                cell[rank],
+                inner[kept + i] if len(projection) else hidden[rank],
+                units,
+                bounds,
+            )
         if len(projection):
-            multiply(hidden[first:last], inner[kept + first :], projection, 1, projected, False, step)
-            for rank in range(first, last):
-                for u in range(projected[0], projected[1], LANES):
-                    _emit(me, step, rank, u, load(hidden, (rank, u), hidden.shape[1] - u), before, outputs)
             wait(me)
+            multiply(hidden[me.first :], inner[kept:], count, projection, share(me, hidden), False, step)
+        _hand_on(me, step, hidden, before, y)
 
 
 @loop
-def lstm_backward(
-    start: int, stop: int, plan: Any, tape: Any, weights: Any, gradients: Any, bounds: Any
-) -> None:
-    """With a projection, it leaves the gradient of every row's projected state in ``dprojected``."""
-    me, (gates, _, z, cells, dcell, _, dprojected) = join(start, stop, plan), tape
-    (matrix, projection), dhidden, size, (low, high) = weights, gradients[0], dcell.shape[1], bounds
-    mine, projected = units_of(me, size), units_of(me, dhidden.shape[1])
+def lstm_backward(start: int, stop: int, plan: Any, tape: LSTMTape, dy: Sequence, bounds: Any) -> None:
+    gates, _, dhidden, dcell, cells, _, dinner, dprojected, recurrent, projection = vectors(tape)
+    me, (low, high) = join(start, stop, plan), bounds
+    units, outputs = share(me, gates), share(me, dhidden)
     for step in range(len(me.starts) - 2, -1, -1):
-        (first, last), top = ranks_of(me, step), me.starts[step]
+        count, top = running(me, step), top_row(me, step, gates)
         if len(projection):
-            for rank in range(first, last):
-                for u in range(projected[0], projected[1], LANES):
-                    dh = _arriving(top + rank, rank, u, gradients)
-                    store(dprojected, (top + rank, u), dh, dhidden.shape[1] - u)
+            for i in range(count):
+                for u in outputs:
+                    dprojected[top + i, u] = _arriving(dhidden[me.first + i, u], dy, top + i, u)
             wait(me)
-            multiply(z[first:last], dprojected[top + first :], projection, 1, mine, False, step)
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                row, left = top + rank, size - u
-                dh = load(z, (rank, u), left) if len(projection) else _arriving(row, rank, u, gradients)
-                (input, cell), forget = (
-                    load((gates, cells), (row, u), left),
-                    load(gates, (row, size + u), left),
-                )
-                candidate = load(gates, (row, 2 * size + u), left)
-                output = load(gates, (row, 3 * size + u), left)
+            multiply(dinner[me.first :], dprojected[top:], count, projection, units, False, step)
+        for row in range(top, top + count):
+            rank, a = me.first + row - top, gates[row]
+            for u in units:
+                dh = dinner[rank, u] if len(projection) else _arriving(dhidden[rank, u], dy, row, u)
+                input, forget, candidate, output, cell = a[0, u], a[1, u], a[2, u], a[3, u], cells[row, u]
                 new = forget * cell + input * candidate
                 squashed = tanh(minimum(maximum(new, low), high))
-                dnew = _flushed(load(dcell, (rank, u), left) + dh * output * (1 - squashed * squashed))
-                dnew = where((new <= low) | (new >= high), vector(0, np.float32), dnew)
-                store(gates, (row, u), dnew * candidate * input * (1 - input), left)
-                store(gates, (row, size + u), dnew * cell * forget * (1 - forget), left)
-                store(gates, (row, 2 * size + u), dnew * input * (1 - candidate * candidate), left)
-                store(gates, (row, 3 * size + u), dh * squashed * output * (1 - output), left)
-                store(dcell, (rank, u), dnew * forget, left)
+                dnew = _flushed(dcell[rank, u] + dh * output * (1 - squashed * squashed))
+                dnew = where((new <= low) | (new >= high), 0.0, dnew)
+                a[0, u] = dnew * candidate * input * (1 - input)
+                a[1, u] = dnew * cell * forget * (1 - forget)
+                a[2, u] = dnew * input * (1 - candidate * candidate)
+                a[3, u] = dh * squashed * output * (1 - output)
+                dcell[rank, u] = dnew * forget
         wait(me)
-        multiply(dhidden[first:last], gates[top + first :], matrix, 1, projected, False, step)
+        multiply(dhidden[me.first :], gates[top:], count, recurrent, outputs, False, step)

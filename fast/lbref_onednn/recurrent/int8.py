@@ -1,29 +1,30 @@
-"""The int8 LSTM: the scan of ``scan.py`` with products of bytes.
+"""The int8 LSTM: the scan of ``scan.py`` with products of integers, which are exact on every CPU.
 
-With AVX-512 VNNI one instruction makes 64 products and adds them exactly. Older instructions for bytes add in
-16 bits, where 255 * 127 + 255 * 127 saturates. So without VNNI the same integers are multiplied as float32,
-which is exact for sums up to 2^24 and rounds once per term beyond: as right, but no faster than float32.
+With VNNI, one instruction multiplies four pairs of bytes for each 32-bit sum. The older instruction for bytes
+adds in 16 bits, where 255 * 127 + 255 * 127 saturates. So without VNNI the codes are held in 16 bits, and
+multiplied two pairs at a time.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lbref.backend import Buffers, Call, Kernel, Problem, Spec
+from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
 from lbref.ops import Array
 from lbref.ops.int8 import Coding, Int8LSTM, Quantize, quantize_rows
 
-from .. import native
 from ..jit import helper, loop
-from ..machine_code import cpu_features
 from ..simd import LANES, load, minimum, store, vector, where
 from ..twins import require_float32, twins
-from .cells import hand_on, lstm_step, slot
-from .panels import multiply, pack, panels_for
+from .cells import lstm_step
+from .instructions import VNNI, vectors
 from .rows import Rows
-from .scan import HH_BIAS, HH_MATRIX, IH_BIAS, IH_MATRIX, LENGTHS, STATES, RowKernel, X, at, matrix
-from .team import join, launch, ranks_of, units_of, wait
+from .scan import HH_BIAS, HH_MATRIX, IH_BIAS, IH_MATRIX, LENGTHS, STATES, RowKernel, X, at, table
+from .strips import multiply, pack, strips_for
+from .team import join, launch, running, share, top_row, wait
 
+CODE, WEIGHT = (np.uint8, np.int8) if VNNI else (np.int16, np.int16)
+PER_WORD = 4 if VNNI else 2
 #: No longer a sum of products of (code - shift) and a weight is sure to fit in 32 bits.
 LONGEST_SUM = 2**31 // (255 * 127)
 
@@ -31,54 +32,58 @@ LONGEST_SUM = 2**31 // (255 * 127)
 @helper
 def _encode(x: Any, coding: Any) -> Any:
     code = np.rint(x * coding[0]) + coding[1]
-    return minimum(where(code > 0, code, 0.0), 255.0)
+    return vector(minimum(where(code > 0, code, 0.0), 255.0), np.int32)
 
 
 @loop
-def _quantize(start: int, stop: int, codes: Array, x: Array, coding: Any, offset: float) -> None:
+def _quantize(start: int, stop: int, codes: Array, x: Array, coding: Any) -> None:
     for row in range(start, stop):
         for c in range(0, x.shape[1], LANES):
-            left = x.shape[1] - c
-            store(codes, (row, c), _encode(load(x, (row, c), left), coding) - offset, left)
+            store(codes, (row, c), _encode(load(x, (row, c), x.shape[1] - c), coding), x.shape[1] - c)
+
+
+class Tape(NamedTuple):
+    from_x: Array  # the integer sums of every row
+    from_h: Array  # those of one step
+    gates: Array  # for one step
+    before: Array
+    hidden: Array
+    cell: Array
+    recurrent: Array
+    affine: Array  # for each gate and unit: what 1 stands for in each of the two sums, and the bias
 
 
 @loop
-def _gather(start: int, stop: int, rows: Array, x: Array, places: Array, count: Array, offset: float) -> None:
-    for row in range(start, min(stop, count[0])):
-        for c in range(0, x.shape[1], LANES):
-            left = x.shape[1] - c
-            store(rows, (row, c), vector(load(x, (places[row], c), left), np.float32) - offset, left)
-
-
-@helper
-def _real(sums: Array, row: int, z: Array, rank: int, affine: Array, column: int, left: int) -> Any:
-    """A gate's input, from its two integer sums."""
-    from_x = load(sums, (row, column), left) * load(affine, (0, column), left)
-    from_h = load(z, (rank, column), left) * load(affine, (1, column), left)
-    return from_x + from_h + load(affine, (2, column), left)
-
-
-@loop
-def _scan(start: int, stop: int, plan: Any, tape: Any, weights: Any, outputs: Any, settings: Any) -> None:
-    """``words`` is the memory of ``before``, as ``multiply`` reads it."""
-    me, (sums, before, words, z, cell), (panels, affine) = join(start, stop, plan), tape, weights
-    (hidden, y, places), (coding, offset, bounds), size = outputs, settings, cell.shape[1]
-    mine = units_of(me, size)
+def _scan(
+    start: int, stop: int, plan: Any, tape: Tape, y: Array, places: Array, coding: Any, bounds: Any
+) -> None:
+    from_x, from_h, gates, before, hidden, cell, recurrent, affine = vectors(tape)
+    me = join(start, stop, plan)
+    units = share(me, gates)
     for step in range(len(me.starts) - 1):
-        (first, last), top = ranks_of(me, step), me.starts[step]
-        multiply(z[first:last], words[slot(me, step, before) + first :], panels, 4, mine, False, step)
-        for rank in range(first, last):
-            for u in range(mine[0], mine[1], LANES):
-                row, left = top + rank, size - u
-                i = _real(sums, row, z, rank, affine, u, left)
-                f = _real(sums, row, z, rank, affine, size + u, left)
-                g = _real(sums, row, z, rank, affine, 2 * size + u, left)
-                o = _real(sums, row, z, rank, affine, 3 * size + u, left)
-                _, new, h = lstm_step(i, f, g, o, load(cell, (rank, u), left), bounds)
-                code = _encode(h, coding)
-                store((cell, hidden), (rank, u), (new, h), left)
-                store(y, (places[row], u), code if y.itemsize == 1 else h, left)
-                hand_on(me, step, rank, u, code - offset, left, before)
+        count, top, after = running(me, step), top_row(me, step, from_x), top_row(me, step + 1, before)
+        multiply(
+            from_h[me.first :], before[top_row(me, step, before) :], count, recurrent, units, False, step
+        )
+        for i in range(count):
+            rank, real = me.first + i, gates[me.first + i]
+            for g in range(4):
+                for u in units:
+                    inward = affine[0, g, u] * from_x[top + i, g, u]
+                    real[g, u] = inward + affine[1, g, u] * from_h[rank, g, u] + affine[2, g, u]
+            lstm_step(real, cell[rank], hidden[rank], units, bounds)
+            for u in units:
+                code, there, left = (
+                    _encode(hidden[rank, u], coding),
+                    (places[top + i], u * LANES),
+                    y.shape[1] - u * LANES,
+                )
+                if y.itemsize == 1:
+                    store(y, there, code, left)
+                else:
+                    store(y, there, hidden[rank, u], left)
+                if i < running(me, step + 1):
+                    before[after + i, u] = vector(code, CODE)
         wait(me)
 
 
@@ -93,96 +98,75 @@ class QuantizeLoop(Kernel):
 
     def forward(self, buffers: Buffers) -> list[Call]:
         x, codes = (a.reshape(-1, *a.shape[-1:] or [1]) for a in (buffers.inputs[0], buffers.outputs[0]))
-        return [_quantize.bind(len(x), codes, x, _floats(self.op.coding), 0.0, work=x.size)]
+        return [_quantize.bind(len(x), codes, x, _floats(self.op.coding), work=x.size)]
 
 
 @twins.of(Int8LSTM)
 class Int8Scan(RowKernel):
+    name = "int8 scan, VNNI" if VNNI else "int8 scan, widened to int16"
+
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
-        has_vnni = native.has_isa("avx512_vnni") and "+avx512vnni" in cpu_features()
-        self.vnni = has_vnni and max(self.features, self.size) <= LONGEST_SUM
-        self.name = "int8 scan, VNNI" if self.vnni else "int8 scan, summed in float32"
-        self.forward_scratch = (
-            self.states
-            | Rows.specs(self.batch, self.steps)
-            | {
-                "x": self.codes(self.capacity, self.features),
-                "before": self.codes(min(2 * self.batch, self.capacity), self.size),
-                "sums": matrix(self.capacity, 4 * self.size),
-                "z": matrix(self.batch, 4 * self.size),
-            }
-        )
+        if max(self.features, self.size) > LONGEST_SUM:
+            raise Unsupported(f"a sum of more than {LONGEST_SUM} products may not fit in 32 bits")
+        self.forward_scratch = self.states | Rows.specs(self.batch, self.steps)
+        self.forward_scratch |= {
+            "x": table(self.capacity, self.features, dtype=CODE),
+            "before": table(self.kept, self.size, dtype=CODE),
+            "from_x": table(self.capacity, 4, self.size, dtype=np.int32),
+            "from_h": table(self.batch, 4, self.size, dtype=np.int32),
+            "gates": table(self.batch, 4, self.size),
+        }
 
-    def codes(self, rows: int, columns: int) -> Spec:
-        """Bytes fill whole words. The spare ones may hold anything, since their weights are 0."""
-        return Spec((rows, -(-columns // 4) * 4), np.uint8) if self.vnni else matrix(rows, columns)
-
-    def words(self, codes: Array) -> Array:
-        return codes.view(np.int32) if self.vnni else codes
-
-    def offset(self, coding: Coding) -> float:
-        """Floats hold code - shift. Bytes hold the code, and their sums start from -shift * sum(weights)."""
-        return 0.0 if self.vnni else float(coding.shift)
-
-    def panels(self, buffers: Buffers, position: int, coding: Coding, gates: int) -> tuple[Array, list[Call]]:
+    def strips(self, buffers: Buffers, position: int, coding: Coding) -> tuple[Array, list[Call]]:
+        """The codes of a matrix, several to a word. Each sum starts from -shift * the sum of its weights."""
         weights = buffers.inputs[position]
-        spec = self.codes(*weights.shape)
-        words = Spec((len(weights), spec.shape[1] // 4), np.int32) if self.vnni else spec
+        shape = 4, self.size, 1, -(-weights.shape[1] // PER_WORD)
 
-        def fill(panels: Array) -> list[Call]:
-            def run() -> None:
-                codes = np.zeros(spec.shape, np.int8 if self.vnni else np.float32)
-                codes[:, : weights.shape[1]] = quantize_rows(weights)[0]
-                start = (self.offset(coding) - coding.shift) * codes.sum(axis=1, dtype=np.float64)
-                pack(panels, self.words(codes), start.astype(words.dtype), gates)()
+        def fill(strips: Array) -> None:
+            codes = np.zeros((len(weights), shape[3] * PER_WORD), WEIGHT)
+            codes[:, : weights.shape[1]] = quantize_rows(weights)[0]
+            start = -coding.shift * codes.sum(axis=1, dtype=np.int32)
+            pack(strips, codes.view(np.int32).reshape(shape), start)()
 
-            return [run]
-
-        return buffers.pack(("int8", coding, gates), panels_for(words, gates), fill, [position])
+        spec = strips_for(shape, np.int32)
+        return buffers.pack(("int8", coding), spec, lambda strips: [lambda: fill(strips)], [position])
 
     def affine(self, buffers: Buffers) -> tuple[Array, list[Call]]:
-        """For each gate and unit: what 1 stands for in each of its two sums, and the bias."""
         sources, op = [IH_MATRIX, HH_MATRIX, IH_BIAS, HH_BIAS], self.op
         ih_matrix, hh_matrix, ih_bias, hh_bias = (buffers.inputs[i] for i in sources)
 
-        def fill(affine: Array) -> list[Call]:
-            def run() -> None:
-                affine[0] = quantize_rows(ih_matrix)[1] / op.data.scale
-                affine[1] = quantize_rows(hh_matrix)[1] / op.state.scale
-                affine[2] = ih_bias + hh_bias
+        def fill(affine: Array) -> None:
+            units = quantize_rows(ih_matrix)[1] / op.data.scale, quantize_rows(hh_matrix)[1] / op.state.scale
+            affine.fill(0)
+            affine[..., : self.size] = np.reshape([*units, ih_bias + hh_bias], (3, 4, self.size))
 
-            return [run]
-
-        return buffers.pack(("int8 units", op.data, op.state), matrix(3, 4 * self.size), fill, sources)
+        key, spec = ("int8 units", op.data, op.state), table(3, 4, self.size)
+        return buffers.pack(key, spec, lambda affine: [lambda: fill(affine)], sources)
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        op, arrays, y = self.op, buffers.scratch, buffers.outputs[0]
-        rows, x = Rows(arrays), buffers.inputs[X].reshape(-1, self.features)
-        inward, packing_inward = self.panels(buffers, IH_MATRIX, op.data, 1)
-        recurrent, packing_recurrent = self.panels(buffers, HH_MATRIX, op.state, 4)
-        affine, packing_affine = self.affine(buffers)
-        calls = [*packing_inward, *packing_recurrent, *packing_affine]
-        calls += [
+        op, arrays, y = self.op, dict(buffers.scratch), buffers.outputs[0]
+        rows, coding = Rows(arrays), _floats(op.state)
+        inward, packing_inward = self.strips(buffers, IH_MATRIX, op.data)
+        arrays["recurrent"], packing_recurrent = self.strips(buffers, HH_MATRIX, op.state)
+        arrays["affine"], packing_affine = self.affine(buffers)
+        calls = [
+            *(*packing_inward, *packing_recurrent, *packing_affine),
             rows.arrange(at(buffers.inputs, LENGTHS), op.reverse),
             *self.pad(y, op.state.shift if op.u8_output else 0),
-            _gather.bind(len(x), arrays["x"], x, rows.places, rows.count, self.offset(op.data), work=x.size),
-            rows.product(arrays["sums"], self.words(arrays["x"]), inward),
+            rows.gather(arrays["x"], buffers.inputs[X]),
+            rows.product(arrays["from_x"], arrays["x"], inward),
         ]
         for name, position in STATES.items():
             calls += self.enter(rows, arrays[name], at(buffers.inputs, position))
-        before, hidden, coding = (
-            arrays["before"],
-            arrays["hidden"],
-            (_floats(op.state), self.offset(op.state)),
-        )
-        calls.append(_quantize.bind(self.batch, before, hidden, *coding, work=hidden.size))
-        tape = arrays["sums"], before, self.words(before), arrays["z"], arrays["cell"]
-        outputs, settings = (hidden, y.reshape(-1, self.size), rows.places), (*coding, op.exact.bounds)
-        calls.append(
-            launch(_scan, rows, self.size, recurrent.size, tape, (recurrent, affine), outputs, settings)
-        )
-        return calls + self.leave(rows, arrays, buffers)
+        tape = Tape(*[arrays[name] for name in Tape._fields])
+        arguments = tape, y.reshape(-1, self.size), rows.places, coding, op.exact.bounds
+        return [
+            *calls,
+            _quantize.bind(self.batch, tape.before, tape.hidden, coding, work=tape.hidden.size),
+            launch(_scan, rows, self.size, tape.recurrent.size, *arguments),
+            *self.leave(rows, arrays, buffers),
+        ]
 
 
 def _floats(coding: Coding) -> tuple[float, float]:

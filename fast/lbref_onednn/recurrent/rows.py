@@ -3,12 +3,12 @@
 The samples are ranked longest first, so those still running at any step are the first few. With lengths 2, 3
 and 1 the rows are  b0 a0 c0 | b1 a1 | b2,  or in reverse  b2 a1 c0 | b1 a0 | b0.  A scan that walks these
 rows from first to last need know nothing of lengths or directions.
+Each row is padded with zeros to whole vectors.
 """
 
 import ctypes
-import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,16 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array
 
 from .. import native
-from ..jit import loop
-from ..simd import LANES, load, store, vector
-from .panels import ROWS, WIDTH, multiply
+from ..jit import Loop, loop
+from ..simd import LANES, load, put, store, vector
+from .instructions import ROWS, vectors
+from .strips import multiply
 
-#: So many rows of a factor stay in the cache while all the panels go by.
-BLOCK = 16 * ROWS
+
+class Factors(NamedTuple):
+    out: Array
+    a: Array
+    strips: Array
 
 
 class Rows:
@@ -46,43 +50,52 @@ class Rows:
 
     def gather(self, rows: Array, tensor: Array) -> Call:
         """Copy a sequence (N, T, C) into rows, or a state (N, C) into the order of the ranks."""
-        return self._move(rows, tensor, False, False)
+        return self._move(_gather, rows, tensor)
 
     def scatter(self, tensor: Array, rows: Array, add: bool = False) -> Call:
         """The inverse of ``gather``. It leaves padding alone."""
-        return self._move(rows, tensor, True, add)
+        return self._move(_scatter, rows, tensor, add)
 
-    def _move(self, rows: Array, tensor: Array, outwards: bool, add: bool) -> Call:
+    def _move(self, mover: Loop, rows: Array, tensor: Array, *more: bool) -> Call:
         flat = tensor.reshape(-1, tensor.shape[-1])
         index, count = (
             (self.places, self.count) if tensor.ndim == 3 else (self.samples, np.array([len(flat)]))
         )
-        return _move.bind(len(flat), rows, flat, index, count, outwards, add, work=tensor.size)
+        return mover.bind(len(flat), rows, flat, index, count, *more, work=tensor.size)
 
-    def product(self, out: Array, a: Array, panels: Array, gates: int = 1) -> Call:
-        """out = a @ matrix.T + bias."""
-        tasks = -(-len(out) // BLOCK) * -(-out.shape[1] // gates // WIDTH)
-        work = (len(out) + ROWS) * panels.size // 32
-        return _product.bind(tasks, out, a, panels, gates, self.count, work=work)
+    def product(self, out: Array, a: Array, strips: Array) -> Call:
+        """out = a @ matrix.T + bias. Threads share out the rows, or if those are few, the columns."""
+        by_rows = len(out) >= 4 * ROWS * native.threads()
+        factors = Factors(out.reshape(len(out), -1), a.reshape(len(a), -1), strips)
+        tasks, work = len(out if by_rows else strips), (len(out) + ROWS) * strips.size // 32
+        return _product.bind(tasks, factors, self.count, by_rows, work=work)
 
-    def outer(self, out: Array, a: Array, b: Array, add: bool) -> Call:
-        """out = a.T @ b, the gradient of a matrix, by oneDNN's sgemm: it takes its sizes call by call."""
-        count = ctypes.c_int64.from_buffer(self.count)
-        operands = [x for m in (a, b) for x in (m.ctypes, m.strides[0] // m.itemsize)]
-        arguments = b"T", b"N", *out.shape, count, 1.0, *operands, 1.0, out.ctypes, out.shape[1]
-        overwrite = (*arguments[:-3], 0.0, *arguments[-2:])
+    def outer(self, out: Array, a: Array, b: Array, add: bool) -> list[Call]:
+        """out = a.T @ b, the gradient of a matrix, by oneDNN's sgemm: it takes its sizes call by call.
 
-        def run() -> None:
-            if count.value:
-                native.library().dnnl_sgemm(*(arguments if add else overwrite))
-            elif not add:
-                out.fill(0)
+        ``a`` has axes (row, gate, unit). Padding between its gates makes for one product each.
+        """
+        count, dnnl = ctypes.c_int64.from_buffer(self.count), native.library()
+        parts = 1 if len(out) == a[0].size else a.shape[1]
 
-        return run
+        def one(out: Array, a: Array) -> Call:
+            operands = [x for m in (a, b) for x in (m.ctypes, m.strides[0] // m.itemsize)]
+            arguments = b"T", b"N", *out.shape, count, 1.0, *operands, float(add), out.ctypes, out.shape[1]
+
+            def run() -> None:
+                if count.value:
+                    dnnl.dnnl_sgemm(*arguments)
+                elif not add:
+                    out.fill(0)
+
+            return run
+
+        return [one(part, a[:, gate:]) for gate, part in enumerate(np.split(out, parts))]
 
     def total(self, out: Array, a: Array) -> Call:
-        """out = the sums of the columns of ``a``, the gradient of a bias."""
-        return _total.bind(-(-len(out) // LANES), out, a, self.count, work=len(a) * len(out))
+        """out = the sum of the rows of ``a``, the gradient of a bias."""
+        out, a = out.reshape(-1), a.reshape(len(a), -1)
+        return _total.bind(len(out) // LANES, out, a, self.count, work=a.size)
 
 
 @loop
@@ -112,38 +125,38 @@ def _arrange(
 
 
 @loop
-def _move(
-    start: int, stop: int, rows: Array, flat: Array, index: Array, count: Array, outwards: bool, add: bool
-) -> None:
+def _gather(start: int, stop: int, rows: Array, flat: Array, index: Array, count: Array) -> None:
     for row in range(start * count[0] // len(flat), stop * count[0] // len(flat)):
         for c in range(0, flat.shape[1], LANES):
-            here, there, left = (row, c), (index[row], c), flat.shape[1] - c
-            if outwards:
-                store(flat, there, load(rows, here, left) + load(flat, there, left if add else 0), left)
-            else:
-                store(rows, here, load(flat, there, left), left)
+            store(rows, (row, c), load(flat, (index[row], c), flat.shape[1] - c), LANES)
 
 
 @loop
-def _product(start: int, stop: int, out: Array, a: Array, panels: Array, gates: int, count: Array) -> None:
-    units, rows = out.shape[1] // gates, count[0]
-    across = -(-units // WIDTH)
-    planned, actual = -(-len(out) // BLOCK), -(-rows // BLOCK)
-    task, last = start * actual // planned, stop * actual // planned
-    while task < last:  # the tasks are the blocks of the product, row by row
-        top, left = task // across * BLOCK, task % across
-        right = min(across, left + last - task)
-        owned = left * WIDTH, min(right * WIDTH, units)
-        multiply(out[top : min(top + BLOCK, rows)], a[top:], panels, gates, owned, False, task // across)
-        task += right - left
+def _scatter(start: int, stop: int, rows: Array, flat: Array, index: Array, count: Array, add: bool) -> None:
+    for row in range(start * count[0] // len(flat), stop * count[0] // len(flat)):
+        for c in range(0, flat.shape[1], LANES):
+            put(flat, (index[row], c), load(rows, (row, c), LANES), flat.shape[1] - c, add)
+
+
+@loop
+def _product(start: int, stop: int, factors: Factors, count: Array, by_rows: bool) -> None:
+    (out, a, strips), rows = vectors(factors), count[0]
+    first, last = (start * rows // len(out), stop * rows // len(out)) if by_rows else (0, rows)
+    multiply(
+        out[first:],
+        a[first:],
+        last - first,
+        strips,
+        range(len(strips)) if by_rows else range(start, stop),
+        False,
+    )
 
 
 @loop
 def _total(start: int, stop: int, out: Array, a: Array, count: Array) -> None:
-    for top in range(0, max(count[0], 1), LANES):  # short partial sums round less, and keep to the cache
+    for top in range(0, max(count[0], 1), 8):  # short partial sums round less, and keep to the cache
         for c in range(start * LANES, stop * LANES, LANES):
-            left = len(out) - c
             partial = vector(0, np.float32)
-            for row in range(top, min(top + LANES, count[0])):
-                partial += load(a, (row, c), left)
-            store(out, c, partial + load(out, c, left if top else 0), left)
+            for row in range(top, min(top + 8, count[0])):
+                partial += load(a, (row, c), LANES)
+            put(out, c, partial, LANES, top > 0)

@@ -1,32 +1,40 @@
 """The kernel for any recurrent layer: one product for the input, one loop over time, one product per gradient."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from lbref import ops
 from lbref.backend import Buffers, Call, Kernel, Problem, Spec
 from lbref.ops import Array
+from lbref.ops.bfloat16 import ROUNDED_CELLS
 
 from ..jit import Loop
 from ..twins import require_float32, twins
 from . import cells
-from .panels import WIDTH, pack, panels_for
 from .rows import Rows
+from .strips import pack, padded, strips_for
 from .team import launch
 
 X, IH_MATRIX, HH_MATRIX, IH_BIAS, HH_BIAS, HIDDEN, LENGTHS, CELL, PROJECTION = range(9)
 #: The input that starts each state. Its final value is the next output after y.
 STATES = {"hidden": HIDDEN, "cell": CELL}
-WHOLE = slice(None)
 
-#: Some rows of a weight, and how many gates they hold: (position, position of its bias, rows, gates).
-Block = tuple[int, int | None, slice, int]
+Arrays = Mapping[str, Array]
 
 
-def matrix(rows: int, columns: int) -> Spec:
-    return Spec((rows, columns), np.float32)
+class Block(NamedTuple):
+    """Some gates of a weight, which are multiplied in one go."""
+
+    matrix: int
+    bias: int | None
+    gates: slice = slice(None)
+
+
+def table(*shape: int, dtype: Any = np.float32) -> Spec:
+    """An array with its last axis padded to whole vectors."""
+    return Spec((*shape[:-1], padded(shape[-1])), dtype)
 
 
 def at(tensors: Any, position: int | None) -> Any:
@@ -43,13 +51,15 @@ class RowKernel(Kernel):
         self.inputs = [spec and spec.ordered() for spec in self.inputs]
         self.batch, self.steps, self.features = self.inputs[X].shape
         self.capacity = self.batch * self.steps
+        #: How many rows of states are kept: all for backward, and otherwise those of two steps.
+        self.kept = self.capacity if problem.training else min(2 * self.batch, self.capacity)
         self.size, self.width = self.outputs[-1].shape[1], self.outputs[1].shape[1]
-        self.states = {name: spec.ordered() for name, spec in zip(STATES, self.outputs[1:])}
+        self.states = {name: table(*spec.shape) for name, spec in zip(STATES, self.outputs[1:])}
 
     def enter(self, rows: Rows, state: Array, given: Array | None) -> list[Call]:
         return self.backend.fill(state, 0) if given is None else [rows.gather(state, given)]
 
-    def leave(self, rows: Rows, arrays: Mapping[str, Array], buffers: Buffers) -> list[Call]:
+    def leave(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         return [rows.scatter(final, arrays[name]) for name, final in zip(self.states, buffers.outputs[1:])]
 
     def pad(self, sequence: Array, value: float = 0) -> list[Call]:
@@ -57,64 +67,54 @@ class RowKernel(Kernel):
 
 
 class Scan(RowKernel):
-    """A subclass names its cell's loops, and what they take."""
+    """A subclass names its cell's loops and tape, and adds the blocks and buffers that the tape holds."""
 
     name = "scan"
     loops: ClassVar[tuple[Loop, Loop]]
-    #: Whether the hidden state is rounded to bfloat16 at every step.
-    bfloat16 = False
+    Tape: ClassVar[Any]
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
         self.needs_inputs = {IH_MATRIX, HH_MATRIX, PROJECTION} & set(range(len(self.inputs)))
         self.accumulates = range(len(self.inputs))
-        self.blocks: dict[str, Block] = {"input": (IH_MATRIX, IH_BIAS, WHOLE, 1), **self.recurrent_blocks()}
-        kept = self.capacity if problem.training else min(2 * self.batch, self.capacity)
-        history = Rows.specs(self.batch, self.steps) | {
-            "x": matrix(self.capacity, self.features),
-            "gates": matrix(self.capacity, self.op.num_gates * self.size),
-            "before": matrix(kept, self.width),
-            **self.history(kept),
+        self.blocks = {"input": Block(IH_MATRIX, IH_BIAS), "recurrent": Block(HH_MATRIX, HH_BIAS)}
+        self.saved = Rows.specs(self.batch, self.steps) | {
+            "x": table(self.capacity, self.features),
+            "gates": table(self.capacity, self.op.num_gates, self.size),
+            "before": table(self.kept, self.width),
         }
-        self.forward_scratch = self.states | self.scratch(backward=False)
+        self.setting = self.declare()
+        self.forward_scratch = dict(self.states)
         if not problem.training:
-            self.forward_scratch |= history
+            self.forward_scratch, self.saved, self.backward_scratch = self.states | self.saved, {}, {}
             return
-        self.saved = history
-        self.backward_scratch = self.states | self.scratch(backward=True)
-        self.backward_scratch["dbias"] = self.inputs[IH_BIAS]
+        self.backward_scratch |= self.states | {"dbias": table(self.op.num_gates, self.size)}
         if not problem.seeded[0]:
             self.backward_scratch["dy"] = self.outputs[0]
-        for name, (position, _, part, gates) in self.blocks.items():
-            rows, columns = self.inputs[position].shape
-            rows = len(range(rows)[part])
-            self.forward_scratch[name] = panels_for(matrix(rows, columns), gates)
-            self.backward_scratch[name] = panels_for(matrix(columns, rows))
+        for name, block in self.blocks.items():
+            shape = self.part(block, np.broadcast_to(0, self.inputs[block.matrix].shape)).shape
+            self.forward_scratch[name] = strips_for(shape)
+            self.backward_scratch[name] = strips_for(shape[2:] + shape[:2])
 
-    def recurrent_blocks(self) -> dict[str, Block]:
-        return {"recurrent": (HH_MATRIX, HH_BIAS, WHOLE, self.op.num_gates)}
-
-    def history(self, kept: int) -> dict[str, Spec]:
-        """What the cell keeps for each row, besides its gates and hidden state."""
-        return {}
-
-    def scratch(self, backward: bool) -> dict[str, Spec]:
-        return {"z": matrix(self.batch, self.size)}
-
-    def arguments(self, arrays: Mapping[str, Array]) -> tuple[tuple[Array, ...], tuple[Array, ...], Any]:
-        """For the loops: the rest of the tape, the panels, and the cell's setting."""
+    def declare(self) -> Any:
+        """Add what the cell needs to ``blocks``, ``saved`` and ``backward_scratch``. Return its one setting."""
         raise NotImplementedError
 
-    def recurrent_gradients(self, rows: Rows, arrays: Mapping[str, Array], buffers: Buffers) -> list[Call]:
+    def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         """Those of the weights that are used step by step. ``dbias`` arrives as that of ``ih_bias``."""
-        return self.outer(rows, buffers, HH_MATRIX, WHOLE, arrays["gates"], arrays["before"])
+        return self.outer(rows, buffers, "recurrent", arrays["gates"], arrays["before"])
+
+    def part(self, block: Block, weight: Array) -> Array:
+        """A block of a matrix or of a bias, in the axes that ``pack`` takes."""
+        units = self.width if block.matrix == PROJECTION else self.size
+        return weight.reshape(len(weight) // units, units, 1, -1)[block.gates]
 
     def forward(self, buffers: Buffers) -> list[Call]:
         arrays = {**buffers.saved, **buffers.scratch}
         rows, y = Rows(arrays), buffers.outputs[0]
         calls = [rows.arrange(at(buffers.inputs, LENGTHS), self.op.reverse), *self.pad(y)]
         for name in self.blocks:
-            arrays[name], packing = self.panels(buffers, name)
+            arrays[name], packing = self.strips(buffers, name)
             calls += packing
         calls += [
             rows.gather(arrays["x"], buffers.inputs[X]),
@@ -123,40 +123,43 @@ class Scan(RowKernel):
         for name in self.states:
             calls += self.enter(rows, arrays[name], at(buffers.inputs, STATES[name]))
         calls += self.backend.copy(arrays["before"][: self.batch], arrays["hidden"])
-        outputs = arrays["hidden"], y.reshape(-1, self.width), rows.places, self.bfloat16
-        calls.append(self.launch(self.loops[0], rows, arrays, outputs))
-        return calls + self.leave(rows, arrays, buffers)
+        return [*calls, self.launch(self.loops[0], rows, arrays, y), *self.leave(rows, arrays, buffers)]
 
-    def panels(self, buffers: Buffers, name: str) -> tuple[Array, list[Call]]:
-        position, bias, part, gates = self.blocks[name]
-        weights = buffers.inputs[position][part]
+    def strips(self, buffers: Buffers, name: str) -> tuple[Array, list[Call]]:
+        block = self.blocks[name]
+        sources = [position for position in (block.matrix, block.bias) if position is not None]
+        parts = [self.part(block, buffers.inputs[position]) for position in sources]
 
-        def fill(panels: Array) -> list[Call]:
-            return [pack(panels, weights, None if bias is None else buffers.inputs[bias][part], gates)]
+        def fill(strips: Array) -> list[Call]:
+            return [pack(strips, *parts)]
 
         if self.problem.training:
             return buffers.scratch[name], fill(buffers.scratch[name])
-        sources = [position] if bias is None else [position, bias]
-        return buffers.pack(("panels", name, gates), panels_for(weights, gates), fill, sources)
+        return buffers.pack(("strips", name, parts[0].shape), strips_for(parts[0].shape), fill, sources)
 
-    def launch(self, scan: Loop, rows: Rows, arrays: Mapping[str, Array], ends: tuple[Any, ...]) -> Call:
-        more, weights, setting = self.arguments(arrays)
-        tape = arrays["gates"], arrays["before"], arrays["z"], *more
-        return launch(scan, rows, self.size, sum(w.size for w in weights), tape, weights, ends, setting)
+    def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
+        unused = np.empty((0, 0), np.float32)
+        tape = self.Tape(*[arrays.get(name, unused) for name in self.Tape._fields])
+        weights = sum(arrays[name].size for name in self.blocks if name != "input")
+        ends = cells.Sequence(
+            sequence.reshape(-1, self.width), rows.places, type(self.op) in ROUNDED_CELLS.values()
+        )
+        return launch(scan, rows, self.size, weights, tape, ends, self.setting)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         arrays = {"dy": buffers.doutputs[0], **buffers.saved, **buffers.scratch}
         rows, gates, dbias, dx = Rows(arrays), arrays["gates"], arrays["dbias"], buffers.dinputs[X]
         calls = [] if self.problem.seeded[0] else self.backend.fill(arrays["dy"], 0)
-        for name, (position, _, part, _) in self.blocks.items():
+        for name, block in self.blocks.items():
             if name != "input" or dx is not None:
-                calls.append(pack(arrays[name], buffers.inputs[position][part].T))
+                calls.append(
+                    pack(arrays[name], self.part(block, buffers.inputs[block.matrix]).transpose(2, 3, 0, 1))
+                )
         for name, given in zip(self.states, buffers.doutputs[1:]):
             calls += self.enter(rows, arrays[name], given)
-        gradients = arrays["hidden"], arrays["dy"].reshape(-1, self.width), rows.places
         calls += [
-            self.launch(self.loops[1], rows, arrays, gradients),
-            *self.outer(rows, buffers, IH_MATRIX, WHOLE, gates, arrays["x"]),
+            self.launch(self.loops[1], rows, arrays, arrays["dy"]),
+            *self.outer(rows, buffers, "input", gates, arrays["x"]),
             rows.total(dbias, gates),
             *self.deliver(buffers, IH_BIAS, dbias),
             *self.recurrent_gradients(rows, arrays, buffers),
@@ -171,80 +174,73 @@ class Scan(RowKernel):
                 calls.append(rows.scatter(dstate, arrays[name], STATES[name] in buffers.accumulate))
         return calls
 
-    def outer(
-        self, rows: Rows, buffers: Buffers, position: int, part: slice, a: Array, b: Array
-    ) -> list[Call]:
-        out = at(buffers.dinputs, position)
-        return [] if out is None else [rows.outer(out[part], a, b, position in buffers.accumulate)]
+    def outer(self, rows: Rows, buffers: Buffers, name: str, doutputs: Array, inputs: Array) -> list[Call]:
+        """The gradient of a block, if it is wanted."""
+        block = self.blocks[name]
+        if (gradient := buffers.dinputs[block.matrix]) is None:
+            return []
+        out = self.part(block, gradient).reshape(-1, gradient.shape[1])
+        return rows.outer(out, doutputs, inputs, block.matrix in buffers.accumulate)
 
-    def deliver(self, buffers: Buffers, position: int, gradient: Array) -> list[Call]:
-        move = self.backend.add if position in buffers.accumulate else self.backend.copy
-        return [] if buffers.dinputs[position] is None else move(buffers.dinputs[position], gradient)
+    def deliver(self, buffers: Buffers, position: int, dbias: Array) -> list[Call]:
+        move, target = (
+            self.backend.add if position in buffers.accumulate else self.backend.copy,
+            buffers.dinputs[position],
+        )
+        return [] if target is None else move(target.reshape(-1, self.size), dbias[:, : self.size])
 
 
 @twins.of(ops.RNN)
+@twins.of(ROUNDED_CELLS[ops.RNN])
 class RNNScan(Scan):
-    loops = cells.rnn_forward, cells.rnn_backward
+    loops, Tape = (cells.rnn_forward, cells.rnn_backward), cells.RNNTape
 
-    def arguments(self, arrays: Mapping[str, Array]) -> tuple[tuple[Array, ...], tuple[Array, ...], Any]:
-        return (), (arrays["recurrent"],), self.op.nonlinearity == "relu"
+    def declare(self) -> bool:
+        return self.op.nonlinearity == "relu"
 
 
 @twins.of(ops.GRU)
+@twins.of(ROUNDED_CELLS[ops.GRU])
 class GRUScan(Scan):
-    loops = cells.gru_forward, cells.gru_backward
+    loops, Tape = (cells.gru_forward, cells.gru_backward), cells.GRUTape
 
-    def recurrent_blocks(self) -> dict[str, Block]:
-        self.gating, self.recalling = slice(2 * self.size), slice(2 * self.size, None)
-        return {
-            "gating": (HH_MATRIX, HH_BIAS, self.gating, 2),
-            "recalling": (HH_MATRIX, HH_BIAS, self.recalling, 1),
+    def declare(self) -> bool:
+        whole = self.blocks.pop("recurrent")
+        self.blocks |= {
+            "gating": whole._replace(gates=slice(2)),
+            "recalling": whole._replace(gates=slice(2, 3)),
         }
+        self.saved["extra"] = table(self.kept, self.size)
+        self.backward_scratch["dseen"] = self.states["hidden"]
+        return bool(self.op.linear_before_reset)
 
-    def history(self, kept: int) -> dict[str, Spec]:
-        return {"extra": matrix(kept, self.size)}
-
-    def scratch(self, backward: bool) -> dict[str, Spec]:
-        state = self.states["hidden"]
-        return {"z": matrix(self.batch, 2 * self.size), "recalled": state, "seen": state}
-
-    def arguments(self, arrays: Mapping[str, Array]) -> tuple[tuple[Array, ...], tuple[Array, ...], Any]:
-        tape = arrays["extra"], arrays["recalled"], arrays["seen"]
-        return tape, (arrays["gating"], arrays["recalling"]), bool(self.op.linear_before_reset)
-
-    def recurrent_gradients(self, rows: Rows, arrays: Mapping[str, Array], buffers: Buffers) -> list[Call]:
+    def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         gates, before, extra = arrays["gates"], arrays["before"], arrays["extra"]
-        calls = self.outer(rows, buffers, HH_MATRIX, self.gating, gates[:, self.gating], before)
+        calls = self.outer(rows, buffers, "gating", gates[:, :2], before)
         if not self.op.linear_before_reset:
-            return calls + self.outer(
-                rows, buffers, HH_MATRIX, self.recalling, gates[:, self.recalling], extra
-            )
-        calls.append(rows.total(arrays["dbias"][self.recalling], extra))
-        return calls + self.outer(rows, buffers, HH_MATRIX, self.recalling, extra, before)
+            return calls + self.outer(rows, buffers, "recalling", gates[:, 2:], extra)
+        calls.append(rows.total(arrays["dbias"][2], extra))
+        return calls + self.outer(rows, buffers, "recalling", extra[:, None], before)
 
 
 @twins.of(ops.LSTM)
+@twins.of(ROUNDED_CELLS[ops.LSTM])
 class LSTMScan(Scan):
-    loops = cells.lstm_forward, cells.lstm_backward
+    loops, Tape = (cells.lstm_forward, cells.lstm_backward), cells.LSTMTape
 
-    def recurrent_blocks(self) -> dict[str, Block]:
-        self.projects = at(self.inputs, PROJECTION) is not None
-        blocks = super().recurrent_blocks()
-        return blocks | {"projection": (PROJECTION, None, WHOLE, 1)} if self.projects else blocks
+    def declare(self) -> tuple[float, float]:
+        self.saved["cells"] = table(self.kept, self.size)
+        if at(self.inputs, PROJECTION):
+            self.blocks["projection"] = Block(PROJECTION, None)
+            self.saved["inner"] = table(self.kept, self.size)
+            self.backward_scratch = {
+                "dinner": self.states["cell"],
+                "dprojected": table(self.kept, self.width),
+            }
+        return self.op.bounds
 
-    def history(self, kept: int) -> dict[str, Spec]:
-        cells = matrix(kept * self.problem.training, self.size)
-        return {"cells": cells, "inner": matrix(kept * self.projects, self.size)}
-
-    def scratch(self, backward: bool) -> dict[str, Spec]:
-        dprojected = matrix(self.capacity if backward and self.projects else 0, self.width)
-        return {"z": matrix(self.batch, self.size if backward else 4 * self.size), "dprojected": dprojected}
-
-    def arguments(self, arrays: Mapping[str, Array]) -> tuple[tuple[Array, ...], tuple[Array, ...], Any]:
-        tape = arrays["cells"], arrays["cell"], arrays["inner"], arrays["dprojected"]
-        projection = arrays["projection"] if self.projects else np.empty((0, 1, WIDTH), np.float32)
-        return tape, (arrays["recurrent"], projection), self.op.bounds
-
-    def recurrent_gradients(self, rows: Rows, arrays: Mapping[str, Array], buffers: Buffers) -> list[Call]:
+    def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         calls = super().recurrent_gradients(rows, arrays, buffers)
-        return calls + self.outer(rows, buffers, PROJECTION, WHOLE, arrays["dprojected"], arrays["inner"])
+        if "projection" in self.blocks:
+            calls += self.outer(rows, buffers, "projection", arrays["dprojected"][:, None], arrays["inner"])
+        return calls

@@ -12,21 +12,24 @@ from lbref.ops import Array
 
 from ..jit import Loop, helper, openmp
 from ..native import threads
-from ..simd import call_c
-from .panels import WIDTH
+from ..simd import LANES, call_c
+from .instructions import COLUMNS
 from .rows import Rows
 
 #: A thread learns its number from the share of these tasks that it is dealt.
 TASKS = 1 << 30
 #: About how many weights fit in a core's level-2 cache, and how few are not worth a wait.
 CACHED_WEIGHTS, FEW_WEIGHTS = 1 << 17, 1 << 15
+#: With this many samples, a thread takes longer to multiply by a weight than to fetch it from further away.
+ENOUGH_SAMPLES = 2 * LANES
 
 
 def launch(scan: Loop, rows: Rows, units: int, weights: int, *arguments: Any) -> Call:
     """Bind ``scan(start, stop, plan, *arguments)``, which must begin with ``join(start, stop, plan)``."""
     batch = len(rows.samples)
-    wanted = max(-(-weights // CACHED_WEIGHTS), threads() // batch if weights >= FEW_WEIGHTS else 1)
-    groups = min(wanted, -(-units // WIDTH))
+    for_the_cache = min(-(-weights // CACHED_WEIGHTS), -(-threads() * ENOUGH_SAMPLES // batch))
+    for_idle_threads = threads() // batch if weights >= FEW_WEIGHTS else 1
+    groups = min(max(for_the_cache, for_idle_threads), -(-units // (COLUMNS * LANES)))
     plan = rows.starts, rows.work, groups, openmp("GOMP_barrier")
     work = len(rows.places) * weights // 32 if batch > 1 or groups > 1 else 0
     return scan.bind(TASKS, plan, *arguments, work=work)
@@ -34,7 +37,7 @@ def launch(scan: Loop, rows: Rows, units: int, weights: int, *arguments: Any) ->
 
 class Member(NamedTuple):
     starts: Array
-    capacity: int  # the rows that there would be with no padding
+    batch: int
     first: int  # the ranks of its samples
     last: int
     group: int  # its share of the units
@@ -54,19 +57,31 @@ def join(start: int, stop: int, plan: Any) -> Member:
     for rank in range(len(work) - 1):  # equal numbers of rows, so fewer samples where they are long
         owner = (work[rank] + work[rank + 1]) * crews // (2 * work[-1] + 1)
         first, last = first + (owner < crew), last + (owner <= crew)
-    return Member(starts, (len(starts) - 1) * (len(work) - 1), first, last, number % groups, groups, barrier)
+    return Member(starts, len(work) - 1, first, last, number % groups, groups, barrier)
 
 
 @helper
-def units_of(me: Member, units: int) -> tuple[int, int]:
-    blocks = -(-units // WIDTH)
-    return blocks * me.group // me.groups * WIDTH, min(blocks * (me.group + 1) // me.groups * WIDTH, units)
+def share(me: Member, array: Array) -> range:
+    """This thread's part of the last axis, in whole tiles."""
+    size = array.shape[-1]
+    tiles = -(-size // COLUMNS)
+    return range(
+        tiles * me.group // me.groups * COLUMNS, min(tiles * (me.group + 1) // me.groups * COLUMNS, size)
+    )
 
 
 @helper
-def ranks_of(me: Member, step: int) -> tuple[int, int]:
-    """This thread's samples that are still running at ``step``."""
-    return me.first, max(me.first, min(me.last, me.starts[step + 1] - me.starts[step]))
+def running(me: Member, step: int) -> int:
+    """How many of this thread's samples have such a step."""
+    everyone = me.starts[step + 1] - me.starts[step] if step + 1 < len(me.starts) else 0
+    return max(min(me.last, everyone) - me.first, 0)
+
+
+@helper
+def top_row(me: Member, step: int, array: Array) -> int:
+    """This thread's first row at ``step``. With no backward to come, an array may hold two steps, in turn."""
+    whole = len(array) == (len(me.starts) - 1) * me.batch
+    return me.first + (me.starts[step] if whole else step % 2 * me.batch)
 
 
 @helper

@@ -82,7 +82,7 @@ for op in CELLS[""]:
         stack("large", op, (33, 10, 48), 64),
         stack("large lengths", op, (18, 9, 16), 32, lengths=[*range(1, 10), *range(9, 0, -1)]),
         stack("deep sums", op, (2, 2, 520), 180),
-        stack("primitive, no state", op, (1, 3, 2), 1, state=False, options=PRIMITIVES),
+        stack("primitive, no state", op, (6, 3, 2), 1, state=False, options=PRIMITIVES),
         stack("equal sizes", op, (2, 3, 4), 4, 4, state=False),
         stack("lengths", op, (3, 5, 3), 4, 4, lengths=[2, 5, 0]),
         stack("large", op, (17, 6, 32), 32, 32),
