@@ -68,7 +68,7 @@ __version__ = "0.1.0"
 #: What is imported on first use, by module, so that ``import lbref`` stays quick.
 _LAZY = {
     "files": ("load", "import_onnx", "export_onnx", "import_prototext", "export_prototext"),
-    "parallel": ("Cluster", "simulate", "world"),
+    "parallel": ("Cluster", "Local", "simulate", "world"),
     "quantization": ("quantize",),
     "training.kfac": ("KFAC",),
     "verify": ("compare", "gradcheck", "register_twin"),

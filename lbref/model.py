@@ -14,7 +14,7 @@ from .ops import Array
 from .ops.base import require, require_count
 from .schedule import Engine, Frame, Gradients, MemoryPlan, Placement, Request, Run, Schedule, Weights
 from .schedule.describe import describe, likely_shapes, profile
-from .schedule.request import sample_count
+from .schedule.request import check_shapes, sample_count
 from .training import SGD, History, Optimizer, loop
 from .viz.style import Table
 
@@ -26,7 +26,7 @@ class Model:
 
     loss: a layer with one value per sample, a list of layers and terms, or {layer: scale}.
     backend: "auto", "reference", "onednn", "cudnn", or what ``get_backend`` made with options.
-    seed: with a layer's name, it determines the first weights and the dropout masks. It also shuffles ``fit``.
+    seed: with a layer's name, it determines first weights and dropout masks. It also shuffles ``fit``.
     weights: values for some or all weights: a dict, or another model's ``weights``.
     precision: "bfloat16" rounds the factors of matrix products. Weights stay in ``dtype``.
     comm, parallel_strategy: this rank's communicator, and how to split the layers that have no strategy.
@@ -92,6 +92,16 @@ class Model:
         with self.engine.lock:
             return self.weights.gather(self.engine.store.values, self.network.weights)
 
+    def box(self, layer: Which, shape: Sequence[int]) -> tuple[slice, ...]:
+        """The slices of an input of this whole ``shape`` that this rank reads. See ``lb.Local``."""
+        (found,) = self._layers(layer)
+        name, axis = self.network.name(found), found.batch_axis
+        require(name in self.network.inputs, f"{name} is not an input")
+        inner = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+        check_shapes(self.network.inputs, {name: inner})
+        samples, *rest = self.engine.placement.box(name, inner)
+        return (*rest[:axis], samples, *rest[axis:])
+
     @property
     def backend(self) -> Backend:
         return self.engine.backend
@@ -109,7 +119,7 @@ class Model:
         return self.engine.frozen
 
     def freeze(self, *layers: Which) -> None:
-        """Stop training these layers. A frozen batch norm uses its running statistics and leaves them alone."""
+        """Stop training these layers. A frozen batch norm uses its running statistics and keeps them."""
         self.engine.frozen |= set(map(self.network.name, self._layers(layers)))
 
     def unfreeze(self, *layers: Which) -> None:
@@ -160,7 +170,7 @@ class Model:
         }
 
     def train_step(self, batch: Any, optimizer: Optimizer, outputs: Sequence[Which] | None = None) -> Any:
-        """Forward, backward and update. Returns the loss, or with ``outputs`` the loss and their arrays by name."""
+        """Forward, backward and update. Returns the loss; with ``outputs``, (loss, {name: array})."""
         engine, layers = self.engine, () if outputs is None else self._layers(outputs)
         request = loop.training_request(engine, layers, loop.require_optimizer(optimizer))
         arrays = engine.read(request, batch)
@@ -201,7 +211,7 @@ class Model:
     # Studying it
 
     def forward(self, batch: Any) -> Run:
-        """A run in training mode that keeps everything, and changes neither weights nor running statistics."""
+        """A run in training mode that keeps everything, and changes nothing in the model."""
         return Run(self.engine, batch).forward()
 
     def apply_gradients(self, gradients: Gradients | Mapping[str, Any], optimizer: Optimizer) -> None:

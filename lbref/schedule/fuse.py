@@ -17,7 +17,7 @@ LONGEST_CHAIN = 8
 
 
 def plan_kernel(problem: Problem, chosen: Backend, home: Backend) -> Kernel:
-    """The kernel of a layer's ``chosen`` backend, on the memory of the model's, which may be another device."""
+    """A kernel of a layer's ``chosen`` backend, on the model's memory, which may be on another device."""
     if chosen.device == home.device:
         return chosen.plan(problem)
     op = problem.op if isinstance(chosen, Reference) else Twin(problem.op, chosen, problem.training)
@@ -37,10 +37,11 @@ class Fusion:
         graph: Graph,
         weights: Mapping[str, Spec],
         backend_of: Callable[[Any], Backend],
+        plan: Callable[[Problem, Backend, Backend], Kernel],
         flowing: Collection[Tensor],
         kept: Collection[Tensor],
     ) -> None:
-        self.backend_of, self.flowing = backend_of, flowing
+        self.backend_of, self.plan, self.flowing = backend_of, plan, flowing
         self.readers = Counter([*[x for node in graph.nodes for x in node.inputs], *kept])
         self.slots = {x: Slot(x.name, Spec(x.shape, x.dtype), INPUT) for x in graph.inputs.values()}
         self.slots[graph.counter] = Slot("counter", Spec(graph.counter.shape, graph.counter.dtype), INPUT)
@@ -101,7 +102,7 @@ class Fusion:
         given = [x and self.slots[x] for x in node.inputs]
         specs = tuple(Spec(y.shape, y.dtype) for y in node.outputs)
         problem = Problem(node.op, tuple(slot and slot.spec for slot in given), specs, wanted, seeded)
-        kernel = plan_kernel(problem, self.backend_of(node.backend), self.backend_of(None))
+        kernel = self.plan(problem, self.backend_of(node.backend), self.backend_of(None))
         inputs = tuple(
             slot and self._laid_out(slot, spec, flag, node.layer)
             for slot, spec, flag in zip(given, kernel.inputs, wanted)

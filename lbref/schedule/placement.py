@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..backend import Backend, Kernel, Problem
 from ..layers import Graph, Tensor
 from ..ops import Array, Shape
+from .fuse import plan_kernel
 
 if TYPE_CHECKING:
     from .request import Request
@@ -23,11 +25,17 @@ class Placement:
         """This rank's own graph."""
         return graph
 
-    def sum_gradients(self, steps: list["Step"], gradients: Mapping[str, "Slot"]) -> list["Step"]:
+    def plan(self, problem: Problem, chosen: Backend, home: Backend) -> Kernel:
+        """The kernel for an op of that graph."""
+        return plan_kernel(problem, chosen, home)
+
+    def sum_gradients(
+        self, steps: list["Step"], slots: Mapping[str, "Slot"], request: "Request"
+    ) -> list["Step"]:
         """``steps``, with those that add up each weight's gradient over the ranks."""
         return steps
 
-    def agree(self, request: "Request", shapes: tuple[Shape, ...]) -> None:
+    def agree(self, request: "Request", shapes: tuple[Shape, ...], seed: int) -> None:
         """Raise unless all ranks are about to do the same. It is called before every run."""
 
     def strategy_of(self, layer: str) -> str:
@@ -36,20 +44,18 @@ class Placement:
 
     # Activations and error signals, for tensors of the graph that ``distribute`` returned
 
+    def box(self, name: str, shape: Shape) -> tuple[slice, ...]:
+        """The part of an input that this rank reads."""
+        return tuple(slice(0, size) for size in shape)
+
     def rows(self, whole: Any, samples: Array | slice) -> Any:
         """Some samples of a data set, as a batch."""
         return whole[samples]
 
     def select(self, tensor: Tensor, whole: Any) -> Any:
-        return whole
-
-    def select_gradient(self, tensor: Tensor, whole: Any) -> Any:
-        return whole
+        return whole[...]
 
     def gather(self, tensor: Tensor, part: Array) -> Array:
-        return part
-
-    def gather_gradient(self, tensor: Tensor, part: Array) -> Array:
         return part
 
     def total(self, tensor: Tensor, part: Array) -> float:

@@ -48,7 +48,7 @@ class Run:
         with engine.lock:
             self._first = engine.borrow(engine.checked_schedule(request, arrays), engine.store)
         self._first.load(arrays, self._counter)
-        #: Kernels are planned for the gradients that they will be given, so other seeds need another schedule.
+        #: Kernels are planned for the gradients that they will be given, so other seeds need their own.
         self._executions = {seeds: self._first}
         #: The execution that is ready for backward, which may ruin what forward saved.
         self._fresh: Execution | None = None
@@ -109,12 +109,12 @@ class Run:
             raise RuntimeError("there are no error signals before backward() has run")
         layer, execution = self.network.layer(layer), self._last_backward
         y = execution.graph.results[layer]
-        return outward(layer, execution.placement.gather_gradient(y, execution.gradient_part(y)))
+        return outward(layer, execution.placement.gather(y, execution.gradient_part(y)))
 
     def saved(self, layer: str | Layer) -> list[tuple[Any, Any]]:
         """Each op of a layer that saves something for backward, with what it saves: ``(op, saved)``.
 
-        Fast kernels keep these in forms of their own, so the reference ops compute them from the layer's inputs.
+        Fast kernels keep these in forms of their own, so the reference ops compute them again.
         """
         layer, first = self.network.layer(layer), self._first
         graph, name = first.schedule.lowered, self.network.name(layer)
@@ -183,7 +183,7 @@ class Run:
         for layer, dy in seeds.items():
             if layer and (y := execution.graph.results[layer]) in execution.schedule.gradients:
                 target = execution.array(execution.schedule.gradients[y])
-                execution.backend.upload(target, execution.placement.select_gradient(y, dy))
+                execution.backend.upload(target, execution.placement.select(y, dy))
 
 
 def _hand_back(engine: Engine, executions: Mapping[Any, Execution]) -> None:

@@ -49,7 +49,9 @@ class Schedule:
             kept += graph.inputs.values()
             watched += [*graph.results.values(), *graph.inputs.values()]
 
-        fusion = Fusion(graph, engine.store.specs, engine.backend_of, self.flowing, kept)
+        fusion = Fusion(
+            graph, engine.store.specs, engine.backend_of, engine.placement.plan, self.flowing, kept
+        )
         self.tasks, self.slots = fusion.tasks, fusion.slots
         forward, backward = self._forward(), self._backward()
         #: The error signal of each tensor that has one.
@@ -57,7 +59,7 @@ class Schedule:
             x: backward.gradients[slot] for x, slot in self.slots.items() if slot in backward.gradients
         }
         weight_gradients = {key: self.gradients[graph.weights[key]] for key in self.trainable}
-        self.steps = engine.placement.sum_gradients([*forward, *backward.steps], weight_gradients)
+        self.steps = engine.placement.sum_gradients([*forward, *backward.steps], weight_gradients, request)
         for key, value in graph.updates.items():
             layer = engine.network.name(engine.network.owners[key][0])
             self.steps.append(

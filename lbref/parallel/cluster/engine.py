@@ -61,6 +61,8 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
 
 def main() -> None:
     folder, size, options = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    # No front end can reach an engine's debugger, and loading it takes a sixth of the start-up.
+    sys.modules["debugpy.server"] = None  # type: ignore[assignment]
     from ipyparallel.engine.app import IPEngine
     from ipyparallel.engine.kernel import IPythonParallelKernel
     from mpi4py import MPI

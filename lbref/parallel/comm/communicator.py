@@ -205,13 +205,16 @@ class Communicator:
     # Planned: making a plan is local, and `start()` and `wait()` move nothing but the data. Buffers are
     # C-contiguous NumPy or CuPy arrays; only their sizes must match. See plans.py for the order of starts.
 
-    def plan_exchange(self, sends: Pieces, receives: Pieces, name: str = "exchange") -> Plan:
+    def plan_exchange(
+        self, sends: Pieces, receives: Pieces, name: str = "exchange", counted: bool = True
+    ) -> Plan:
         """Send and receive lists of (rank, buffer). Only the ranks named take part.
 
         Several buffers between two ranks match in list order. `name` shows in a deadlock report.
+        Bookkeeping, which is not `counted`, stays out of `traffic`.
         """
         sends, receives = ([(self._peer(r, "peer"), b) for r, b in side] for side in (sends, receives))
-        return Plan(self.endpoint, name, [plans.exchange(self.endpoint.rank, sends, receives)])
+        return Plan(self.endpoint, name, [plans.exchange(self.endpoint.rank, sends, receives)], counted)
 
     def plan_allreduce(self, buffer: Buffer, op: str = "sum", name: str = "allreduce") -> Plan:
         """Reduce `buffer` over all ranks, in place."""

@@ -105,6 +105,7 @@ class Endpoint:
         self.state: dict[Any, Any] = {}
         self.groups: dict[tuple[int, ...], Any] = {}
         self.active: list[Request] = []
+        self.in_flight: dict[Hashable, Request] = {}  # plans that one kernel starts and another waits for
         self.early: list[tuple[int, Any]] = []  # letters from ranks that are an epoch ahead
         self.run: Hashable = None
         self.enter(0)

@@ -31,9 +31,11 @@ class Round:
 class Plan(Request):
     """`start()`, compute something else, `wait()`, and again. Leave the buffers alone in between."""
 
-    def __init__(self, endpoint: Endpoint, description: str, rounds: Sequence[Round]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, description: str, rounds: Sequence[Round], counted: bool = True
+    ) -> None:
         super().__init__(endpoint, description)
-        self.rounds = rounds
+        self.rounds, self.counted = rounds, counted
         self.entries = [
             (verb, peer, "planned")
             for round_ in rounds
@@ -58,7 +60,7 @@ class Plan(Request):
         self.handles = [transport.receive(buffer, peer, next(self.tags)) for peer, buffer in round_.receives]
         for peer, buffer in round_.sends:
             self.handles.append(transport.send(buffer, peer, next(self.tags)))
-            if buffer.nbytes:
+            if buffer.nbytes and self.counted:
                 self.endpoint.traffic.record(peer, buffer.nbytes)
 
     def advance(self) -> bool:

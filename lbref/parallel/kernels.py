@@ -1,0 +1,182 @@
+"""Kernels for a rank's own ops, written once for all backends in terms of copy, add and fill."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backend import Backend, Buffers, Call, Kernel, Problem, ReferenceKernel, Spec
+from ..ops import Array
+from .comm import Communicator, Plan
+from .local import AddBorders, Idle, MergeMoments, StackMoments
+from .partition import extent, intersect, region, volume
+from .redistribute import Half, Piece, Redistribute, Route, Start
+
+
+def plan(problem: Problem, backend: Backend, comm: Communicator) -> Kernel | None:
+    """The kernel for an op of this package, and None for any other."""
+    if isinstance(problem.op, Redistribute | Half):
+        return Exchange(problem, backend, comm)
+    kernel = KERNELS.get(type(problem.op))
+    return kernel and kernel(problem, backend)
+
+
+def on_host(call: Call) -> Call:
+    """Marks a call that a device cannot record and replay."""
+
+    def run() -> None:
+        call()
+
+    run.on_host = True  # type: ignore[attr-defined]
+    return run
+
+
+class Mail:
+    """A route's pieces in one flat buffer, with those for each peer side by side as one message."""
+
+    def __init__(self, route: Route, rank: int, buffer: Array, backend: Backend) -> None:
+        self.route, self.rank, self.backend = route, rank, backend
+        self.free = buffer
+        self.outbox, self.packed = self._lay_out(route.sends)
+        self.inbox, self.arrived = self._lay_out(route.receives)
+
+    def _lay_out(self, pieces: list[Piece]) -> tuple[list[tuple[int, Array]], dict[Piece, Array]]:
+        messages, views = [], {}
+        for peer, group in itertools.groupby(pieces, lambda piece: piece.peer):
+            if peer != self.rank:
+                message = self.free
+                for piece in group:
+                    # Channels last on the wire, however each of the two ranks lays out its tensors.
+                    spec = Spec(extent(piece.box), message.dtype).channels_last()
+                    views[piece] = spec.view(self.free.view("uint8"))
+                    self.free = self.free[spec.size :]
+                messages.append((peer, message[: len(message) - len(self.free)]))
+        return messages, views
+
+    def pack(self, arrays: Sequence[Any]) -> list[Call]:
+        return [
+            call for piece, view in self.packed.items() for call in self.backend.copy(view, piece.of(arrays))
+        ]
+
+    def unpack(self, results: Sequence[Any], own: Sequence[Any], accumulate: Collection[int]) -> list[Call]:
+        """Sum the pieces into ``results``. Those that this rank sends to itself come straight from ``own``."""
+        kept = (piece.of(own) for piece in self.route.sends if piece.peer == self.rank)
+        values = {p: next(kept) if p.peer == self.rank else self.arrived[p] for p in self.route.receives}
+        calls = []
+        for i, result in enumerate(results):
+            if result is not None and result.size:
+                pieces = sorted((piece for piece in values if piece.array == i), key=lambda p: -volume(p.box))
+                copied = [] if i in accumulate else _tiling(pieces, result.size)
+                if not copied and i not in accumulate:
+                    calls += self.backend.fill(result, 0)
+                for piece in copied:
+                    calls += self.backend.copy(piece.of(results), values[piece])
+                for piece in (piece for piece in pieces if piece not in copied):
+                    calls += self.backend.add(piece.of(results), values[piece])
+        return calls
+
+
+def _tiling(pieces: list[Piece], size: int) -> list[Piece]:
+    """Pieces that cover an array just once, and so spare it being zeroed first; none if there are no such."""
+    tiles: list[Piece] = []
+    for piece in pieces:
+        if not any(intersect(piece.box, tile.box) for tile in tiles):
+            tiles.append(piece)
+    return tiles if sum(volume(tile.box) for tile in tiles) == size else []
+
+
+class Exchange(Kernel):
+    """``Redistribute``, or either half of it: pack and start, then wait and unpack."""
+
+    name = "exchange"
+
+    def __init__(self, problem: Problem, backend: Backend, comm: Communicator) -> None:
+        super().__init__(problem, backend)
+        self.comm, self.needs_inputs = comm, ()
+        self.exchange: Redistribute = self.op.exchange if isinstance(self.op, Half) else self.op
+        self.accumulates = range(len(self.inputs))
+        if isinstance(self.op, Half):
+            self.name = type(self.op).__name__.lower()
+            self.outputs = [spec.channels_last() for spec in self.outputs]
+        else:
+            order = next((spec for spec in self.inputs if spec.size), self.inputs[0].channels_last()).order
+            self.outputs = [spec.ordered(order) for spec in self.outputs]
+            mail = Spec((self.exchange.mail_size,), self.outputs[0].dtype)
+            self.forward_scratch["mail"] = self.backward_scratch["mail"] = mail
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return self._move(
+            self.exchange.route, buffers, buffers.inputs, buffers.outputs, isinstance(self.op, Start)
+        )
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        route = self.exchange.route.reversed([i for i, wanted in enumerate(self.problem.wanted) if wanted])
+        return self._move(route, buffers, buffers.doutputs, buffers.dinputs, not isinstance(self.op, Start))
+
+    def _move(
+        self, route: Route, buffers: Buffers, arrays: Sequence[Any], results: Sequence[Any], first_half: bool
+    ) -> list[Call]:
+        halved, in_flight = isinstance(self.op, Half), self.comm.endpoint.in_flight
+        buffer = (results if first_half else arrays)[0] if halved else buffers.scratch["mail"]
+        mail = Mail(route, self.comm.rank, buffer, self.backend)
+        travels, calls = bool(mail.outbox or mail.inbox), []
+        if first_half or not halved:
+            calls += mail.pack(arrays)
+            transfer: Plan = self.comm.plan_exchange(mail.outbox, mail.inbox, self.exchange.purpose)
+            calls += [on_host(lambda: in_flight.update({self.exchange: transfer.start()}))] * travels
+        if not first_half or not halved:
+            calls += [on_host(lambda: in_flight.pop(self.exchange).wait())] * travels
+            calls += mail.unpack(results, arrays, buffers.accumulate)
+        return calls
+
+
+class Zeros(Kernel):
+    name = "idle"
+
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        super().__init__(problem, backend)
+        self.needs_inputs, self.accumulates = (), range(len(self.inputs))
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return self._zero(buffers.outputs)
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        return self._zero([dx for i, dx in enumerate(buffers.dinputs) if i not in buffers.accumulate])
+
+    def _zero(self, arrays: Sequence[Any]) -> list[Call]:
+        return [call for a in arrays if a is not None and a.size for call in self.backend.fill(a, 0)]
+
+
+class Borders(Kernel):
+    """``AddBorders`` in place, which touches nothing but the borders."""
+
+    name = "borders"
+    in_place = True
+
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        super().__init__(problem, backend)
+        self.needs_inputs, self.outputs[0] = (), self.inputs[0]
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        (x, *borders), (y,) = buffers.inputs, buffers.outputs
+        added = [self.backend.add(y[region(box)], part) for box, part in zip(self.op.boxes, borders) if box]
+        return [*self._keep(y, x), *itertools.chain(*added)]
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        (dx, *dborders), (dy,) = buffers.dinputs, buffers.doutputs
+        wanted = [(box, part) for box, part in zip(self.op.boxes, dborders) if box and part is not None]
+        copied = [self.backend.copy(part, dy[region(box)]) for box, part in wanted]
+        return [*itertools.chain(*copied), *self._keep(dx, dy)]
+
+    def _keep(self, target: Any, source: Array) -> list[Call]:
+        moved = target is not None and target.size and not np.may_share_memory(target, source)
+        return self.backend.copy(target, source) if moved else []
+
+
+KERNELS: dict[type, Any] = {
+    Idle: Zeros,
+    AddBorders: Borders,
+    StackMoments: ReferenceKernel,
+    MergeMoments: ReferenceKernel,
+}

@@ -1,0 +1,121 @@
+"""Which rank holds which part of a tensor."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from ..ops import Shape
+
+Range = tuple[int, int]  # (start, stop)
+Box = tuple[Range, ...]  # a range along each axis
+
+
+def block(length: int, pieces: int, index: int) -> Range:
+    """One of ``pieces`` contiguous blocks. As in LBANN, the first ``length % pieces`` get one entry more."""
+    size, longer = divmod(length, pieces)
+    return index * size + min(index, longer), (index + 1) * size + min(index + 1, longer)
+
+
+def whole(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def extent(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box | None) -> int:
+    return 0 if box is None else prod(extent(box))
+
+
+def intersect(a: Box | None, b: Box | None) -> Box | None:
+    if a is None or b is None:
+        return None
+    common = tuple((max(i, j), min(m, n)) for (i, m), (j, n) in zip(a, b))
+    return common if all(start < stop for start, stop in common) else None
+
+
+def relative(box: Box, to: Box) -> Box:
+    """``box``, counted from the corner of the box ``to``."""
+    return tuple((start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, to))
+
+
+def shift(box: Box, axis: int, by: int) -> Box:
+    return (*box[:axis], (box[axis][0] + by, box[axis][1] + by), *box[axis + 1 :])
+
+
+def region(box: Box) -> tuple:
+    """The index that views ``box`` in an array, even in one without axes."""
+    return (*[slice(*bounds) for bounds in box], ...)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A box of a tensor of ``shape`` for each rank, or None for a rank that has no part in it.
+
+    Ranks with the same box hold copies, unless the partition is ``partial``: then each holds a term of a sum.
+    The gradients of copies are the terms of a sum, and the reverse.
+    """
+
+    shape: Shape
+    boxes: tuple[Box | None, ...]
+    partial: bool = False
+
+    @classmethod
+    def copies(cls, shape: Shape, ranks: Collection[int], size: int) -> "Partition":
+        """The whole tensor on each of ``ranks``, in a world of ``size``."""
+        return cls(shape, tuple(whole(shape) if rank in ranks else None for rank in range(size)))
+
+    def box(self, rank: int) -> Box:
+        return self.boxes[rank] or ((0, 0),) * len(self.shape)
+
+    def local_shape(self, rank: int) -> Shape:
+        return extent(self.box(rank))
+
+    def region(self, rank: int) -> tuple:
+        """``array[partition.region(rank)]`` is the rank's part of a whole array."""
+        return region(self.box(rank))
+
+    def map(self, shape: Shape, change: Callable[[Box], Box | None]) -> "Partition":
+        """The partition of another tensor, in which each rank's box follows from its box here."""
+        return Partition(shape, tuple(None if box is None else change(box) for box in self.boxes))
+
+    def only(self, keep: Callable[[int], object]) -> "Partition":
+        return replace(self, boxes=tuple(box if keep(rank) else None for rank, box in enumerate(self.boxes)))
+
+    @cached_property
+    def holders(self) -> dict[Box | None, list[int]]:
+        """The ranks that hold each box."""
+        holders: dict[Box | None, list[int]] = {}
+        for rank, box in enumerate(self.boxes):
+            holders.setdefault(box, []).append(rank)
+        return holders
+
+    def supplies(self, source: int, dest: int) -> bool:
+        """Whether ``dest`` turns to ``source`` for that rank's box: every term is needed, but only one copy."""
+        if self.partial:
+            return True
+        box = self.boxes[source]
+        holders = self.holders[box]
+        return source == (dest if self.boxes[dest] == box else holders[dest % len(holders)])
+
+    def counts(self, rank: int) -> bool:
+        """Whether ``rank`` has a box, and is the first with it. Over such ranks, each entry comes up once."""
+        return self.boxes[rank] is not None and self.holders[self.boxes[rank]][0] == rank
+
+    def serves(self, wanted: "Partition") -> bool:
+        """Whether every rank that wants a box has just that box already."""
+        return not self.partial and all(want in (None, have) for have, want in zip(self.boxes, wanted.boxes))
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether every rank holds the whole tensor."""
+        return not self.partial and set(self.holders) == {whole(self.shape)}
+
+    def __str__(self) -> str:
+        lines = [f"{'x'.join(map(str, self.shape))}{', to be summed' if self.partial else ''}"]
+        for rank, box in enumerate(self.boxes):
+            ranges = "nothing" if box is None else f"[{', '.join(f'{a}:{b}' for a, b in box)}]"
+            lines.append(f"  rank {rank}: {ranges}")
+        return "\n".join(lines)

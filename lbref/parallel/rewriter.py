@@ -1,0 +1,102 @@
+"""Builds one rank's graph, and knows where every tensor lies on all ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..layers import Graph, Node, Tensor
+from ..ops import Op
+from ..ops.base import describe_outputs
+from .grid import Grid
+from .layout import Layout
+from .local import Idle
+from .partition import Partition
+from .redistribute import Redistribute
+
+
+class Rewriter:
+    """Whether a node is added never depends on ``rank``, only what it does. So all ranks' graphs match."""
+
+    def __init__(self, graph: Graph, layout: Layout, rank: int) -> None:
+        self.layout, self.rank = layout, rank
+        #: For each tensor of the whole graph, this rank's part of it.
+        self.parts: dict[Tensor, Tensor] = {}
+        #: The whole graph's tensors that have no batch axis: weights, and what is made of them or of moments.
+        self.batchless = {graph.counter, *graph.weights.values()}
+        #: By batch norm: how many values this rank's statistics come from, and its share of all the values.
+        self.statistics: dict[str, tuple[int, float]] = {}
+        #: Each node, followed by those that were moved up to it. The first list has only such nodes.
+        self._runs: list[list[Node]] = [[]]
+        self._made: dict[Tensor, tuple[list[Node], range]] = {}
+        self._fetched: dict[tuple[Tensor, Partition], Tensor] = {}
+        self._count = 0
+        self.begin(Node(None, (), (), ""), layout.world)
+
+    def begin(self, node: Node, grid: Grid) -> None:
+        """What follows replaces ``node``, which is to run on ``grid``."""
+        self.node, self.grid = node, grid
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for run in self._runs for node in run]
+
+    def part(self, name: str, dtype: Any, partition: Partition) -> Tensor:
+        return Tensor(name, partition.local_shape(self.rank), dtype, partition)
+
+    def source(self, x: Tensor, partition: Partition) -> Tensor:
+        """Place an input or a weight."""
+        self.parts[x] = self.part(x.name, x.dtype, partition)
+        return self.parts[x]
+
+    def emit(
+        self, op: Op, inputs: Sequence[Any], partitions: Sequence[Any], dtypes: Sequence[Any], run: Any = None
+    ) -> tuple[Tensor, ...]:
+        """Add a node. An output whose partition is None is this rank's own affair."""
+        shapes = [None] * len(partitions) if all(partitions) else [s for s, _ in describe_outputs(op, inputs)]
+        name, self._count = f"{self.node.layer}:{self._count}", self._count + 1
+        names = [f"{name}.{i}" if i else name for i in range(len(partitions))]
+        outputs = tuple(
+            self.part(name, dtype, partition) if partition else Tensor(name, shape, dtype)
+            for name, shape, dtype, partition in zip(names, shapes, dtypes, partitions)
+        )
+        if run is None:
+            self._runs.append(run := [])
+        run.append(Node(op, tuple(inputs), outputs, self.node.layer, self.node.backend))
+        self._made.update(dict.fromkeys(outputs, (run, self.grid.ranks)))
+        return outputs
+
+    def compute(self, op: Any, inputs: Sequence[Any], *partitions: Partition) -> tuple[Tensor, ...]:
+        """Apply ``op`` on the ranks that have a box of its first output. The others idle."""
+        dtypes = [y.dtype for y in self.node.outputs] * len(partitions)
+        if partitions[0].boxes[self.rank] is None:
+            shapes = tuple(partition.local_shape(self.rank) for partition in partitions)
+            op = Idle(shapes, tuple(dtypes[: len(shapes)]), self.node.op.differentiable)
+        return self.emit(op, inputs, partitions, dtypes)
+
+    def exchange(
+        self,
+        parts: Sequence[Tensor],
+        sources: Sequence[Partition],
+        target: Partition,
+        purpose: str,
+        run: Any = None,
+    ) -> Tensor:
+        op = Redistribute(tuple(sources), (target,), self.rank, f"{purpose} for {self.node.layer}")
+        return self.emit(op, parts, [target], [parts[0].dtype], run)[0]
+
+    def fetch(self, x: Any, wanted: Partition, purpose: str = "shuffle") -> Any:
+        """A part, moved if need be so that it lies as ``wanted``. An absent input stays None."""
+        if x is None or x.partition.serves(wanted):
+            return x
+        if (x, wanted) not in self._fetched:
+            # A sub-grid gets its input the moment that exists. Later, the senders would be busy with a branch.
+            run, ranks = self._made.get(x, (self._runs[0], None))
+            early = len(self.grid.ranks) < self.grid.size and ranks != self.grid.ranks
+            purpose = "reduce" if x.partition.partial else purpose
+            self._fetched[x, wanted] = self.exchange(
+                [x], [x.partition], wanted, purpose, run if early else None
+            )
+        return self._fetched[x, wanted]
+
+    def input(self, position: int, wanted: Partition, purpose: str = "shuffle") -> Any:
+        """An input of the node, lying as ``wanted``."""
+        return self.fetch(self.parts.get(self.node.inputs[position]), wanted, purpose)
