@@ -1,4 +1,4 @@
-"""A layer is a plain description: parents, settings and weights. It holds no arrays and belongs to no model."""
+"""A layer is a plain description: parents, settings and weights. It belongs to no model."""
 
 import hashlib
 import re

@@ -79,7 +79,7 @@ class LayerTerm:
 
 @dataclass(frozen=True)
 class L2WeightRegularization:
-    """``scale`` / 2 times the sum of squares of the weights with these keys; by default, all trainable ones."""
+    """``scale`` / 2 times the sum of squares of these weights, by key; by default, all trainable ones."""
 
     scale: float = 1.0
     weights: Sequence[str] | None = None

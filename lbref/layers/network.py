@@ -28,7 +28,7 @@ class UnknownName(KeyError, ValueError):
 
 
 class Network:
-    """Everything that ``outputs`` and ``loss`` depend on. ``uniform`` ignores layers' own dtypes and backends."""
+    """All that ``outputs`` and ``loss`` depend on. ``uniform`` ignores layers' own dtypes and backends."""
 
     def __init__(
         self,

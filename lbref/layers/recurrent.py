@@ -104,7 +104,7 @@ def _join(emit: Lowering, parts: list[Tensor], axis: int) -> Tensor:
 
 
 class GRU(Recurrent):
-    """A stack of gated recurrent units. ``linear_before_reset=False`` is the textbook form, ONNX's default."""
+    """A stack of GRUs. ``linear_before_reset=False`` is the textbook form, and ONNX's default."""
 
     def __init__(
         self, parent: Layer, *settings: Any, linear_before_reset: bool = True, **keywords: Any
@@ -119,7 +119,7 @@ class GRU(Recurrent):
 class LSTM(Recurrent):
     """A stack of LSTMs, with ``initial_cell`` and ``.final_cell`` beside the hidden state.
 
-    ``projection_size`` P adds the weights ``projection_l0`` (P, H), and gives outputs and hidden states size P.
+    ``projection_size`` P adds weights ``projection_l0`` (P, H), and makes outputs and hidden states P wide.
     ``cell_clip`` holds the cell state within plus or minus a bound, or within (low, high).
     """
 

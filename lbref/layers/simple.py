@@ -147,7 +147,7 @@ class Identity(Layer):
 
 
 class Reshape(Layer):
-    """The same entries with new ``dims``, or those of ``hint_layer``. One may be -1 or None: it is inferred."""
+    """The same entries with new ``dims``, or those of ``hint_layer``. A -1 or None is inferred."""
 
     def __init__(
         self, parent: Layer, dims: Any = None, hint_layer: Layer | None = None, **options: Any

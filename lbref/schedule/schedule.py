@@ -46,7 +46,7 @@ class Schedule:
         kept = [*graph.goals(), *[x for node in self.tapped for x in (*node.inputs, *node.outputs) if x]]
         watched = [y for node in self.tapped for y in node.outputs]
         if request.study:
-            kept += graph.inputs.values()
+            kept += [*graph.inputs.values(), graph.counter]  # forward may be run again
             watched += [*graph.results.values(), *graph.inputs.values()]
 
         fusion = Fusion(

@@ -23,7 +23,7 @@ class StepDecay:
 
 @dataclass(frozen=True)
 class CosineDecay:
-    """A straight rise to ``learn_rate`` over ``warmup`` steps, then half a cosine to ``final`` at ``steps``."""
+    """A rise to ``learn_rate`` over ``warmup`` steps, then half a cosine to ``final`` at ``steps``."""
 
     learn_rate: float
     steps: int
