@@ -29,6 +29,7 @@ class Model:
     seed: with a layer's name, it determines first weights and dropout masks. It also shuffles ``fit``.
     weights: values for some or all weights: a dict, or another model's ``weights``.
     precision: "bfloat16" rounds the factors of matrix products. Weights stay in ``dtype``.
+    int8: the ranges that ``lb.quantize`` found, by layer. Those LSTMs compute in int8, and cannot train.
     comm, parallel_strategy: this rank's communicator, and how to split the layers that have no strategy.
     reuse_memory: False gives every tensor memory of its own.
     uniform: True ignores the dtypes and backends that single layers were given.
@@ -46,12 +47,13 @@ class Model:
         seed: int = 0,
         weights: Mapping[str, Any] | None = None,
         precision: str | None = None,
+        int8: Mapping[str, Any] | None = None,
         comm: Any = None,
         parallel_strategy: Any = None,
         reuse_memory: bool = True,
         uniform: bool = False,
     ) -> None:
-        network = self.network = Network(outputs, loss, dtype, precision, uniform)
+        network = self.network = Network(outputs, loss, dtype, precision, uniform, int8)
         require(require_count("seed", seed, least=0) < 2**63, f"seed must be below 2**63, got {seed}")
         self.comm, self.parallel_strategy = comm, as_strategy(parallel_strategy)
         self._backend_given = backend
@@ -139,6 +141,7 @@ class Model:
             "seed": engine.seed,
             "weights": self.gather_weights(),
             "precision": network.precision,
+            "int8": network.int8,
             "comm": self.comm,
             "parallel_strategy": None if changes.get("comm", self.comm) is None else self.parallel_strategy,
             "reuse_memory": engine.reuse_memory,
@@ -265,7 +268,7 @@ class Model:
         return profile(engine, execution, load, update, require_count("repeats", repeats))
 
     def _request(self, training: bool | None, optimizer: Optimizer | None = None) -> Request:
-        if self.network.terms if training is None else training:
+        if (self.network.terms and not self.network.int8) if training is None else training:
             trained = set(ancestry(self.network.loss_layers))
             others = tuple(layer for layer in self.network.outputs if layer not in trained)
             return loop.training_request(self.engine, others, optimizer)

@@ -56,6 +56,7 @@ class Lowering:
     frozen: bool = False
     backend: Any = None
     rewrite: Callable[[Op], Op] = lambda op: op
+    int8: Any = None  # the ranges of an LSTM's input and hidden state, if it is to compute in int8
 
     def outputs(self, op: Op, *inputs: Any) -> tuple[Tensor, ...]:
         return self.graph.add_in(self.dtype, self.rewrite(op), *inputs, layer=self.name, backend=self.backend)

@@ -69,6 +69,7 @@ def _lowering(
         graph, network.name(layer), batch, network.dtype_of(layer), weight, update, training, frozen
     )
     emit.backend = None if network.uniform else layer.backend
+    emit.int8 = network.int8.get(emit.name)
     if network.precision:
         emit.rewrite = in_bfloat16
     return emit

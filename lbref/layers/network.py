@@ -3,7 +3,7 @@
 import difflib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ..ops.base import require
 from .base import Layer, Part, Weight, ancestry, real_dtype
 from .losses import L2WeightRegularization, LayerTerm, as_terms
+from .recurrent import int8_ranges
 from .sources import Input
 
 
@@ -37,6 +38,7 @@ class Network:
         dtype: Any = "float32",
         precision: str | None = None,
         uniform: bool = False,
+        int8: Mapping[str, Any] | None = None,
     ) -> None:
         self.outputs: tuple[Layer, ...] = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
         if not self.outputs or not all(isinstance(layer, Layer) for layer in self.outputs):
@@ -57,6 +59,11 @@ class Network:
         #: For each weight's key, the layer that it is named after, and its key within that layer.
         self.owners: dict[str, tuple[Layer, str]] = {}
         self._name_weights()
+        #: For each LSTM that computes in int8, by name: the (low, high) of its input and of its hidden state.
+        self.int8 = {
+            self.name(self.layer(which)): int8_ranges(self.layer(which), ranges)
+            for which, ranges in (int8 or {}).items()
+        }
         self.weights = {key: weight for weight, key in self.keys.items()}
         for term in self.terms:
             if isinstance(term, L2WeightRegularization):

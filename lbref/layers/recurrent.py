@@ -3,10 +3,13 @@
 from math import sqrt
 from typing import Any
 
+import numpy as np
+
 from .. import ops
 from ..ops.base import require, require_count, require_shape
+from ..ops.int8 import Coding, Int8LSTM, Quantize
 from .base import Layer, Lowering, Part
-from .graph import Tensor
+from .graph import Tensor, blame
 from .initializers import UniformInitializer
 
 KEYS = ("ih_matrix", "hh_matrix", "ih_bias", "hh_bias")
@@ -87,12 +90,23 @@ class Recurrent(Layer):
                 )
                 op = self.cell(reverse)
                 more = (next(cells), projection) if isinstance(op, ops.LSTM) else ()
+                if emit.int8:
+                    op, x = self._in_int8(emit, op, x, layer)
+                    more = more[:1]
                 y, *final = emit.outputs(op, x, *weights, next(hiddens), lengths, *more)
                 halves.append(y)
                 finals.append(final)
             x = _join(emit, halves, axis=1)
         rows = [[emit(ops.Reshape((1, -1)), state) for state in kind] for kind in zip(*finals)]
         return (x, *[_join(emit, kind, axis=0) for kind in rows])
+
+    def _in_int8(self, emit: Lowering, op: Any, x: Tensor, layer: int) -> tuple[Any, Tensor]:
+        """The int8 form of a cell, and the codes of its input. Layers in one direction hand on their codes."""
+        require(not emit.training, "int8 is for inference: train the model that this one was quantized from")
+        first, state = (Coding.covering(*bounds) for bounds in emit.int8)
+        data, u8_output = state if layer else first, layer + 1 < self.num_layers and not self.bidirectional
+        codes = x if x.dtype.kind == "u" else emit(Quantize(data), x)
+        return Int8LSTM(data, state, u8_output, op.reverse, op.cell_clip), codes
 
     def _rows(self, emit: Lowering, state: Tensor | None) -> list[Tensor | None]:
         count = self.num_layers * len(self.directions)
@@ -138,6 +152,19 @@ class LSTM(Recurrent):
 
     def cell(self, reverse: bool) -> ops.Recurrent:
         return ops.LSTM(reverse, self.cell_clip)
+
+
+def int8_ranges(layer: Layer, ranges: Any) -> tuple[tuple[float, float], ...]:
+    """((low, high) of the input, (low, high) of the hidden state), checked, for a layer that can use them."""
+    with blame(layer.name or layer.kind):
+        require(
+            isinstance(layer, LSTM) and not layer.projection_size,
+            "only an LSTM without a projection has an int8 form",
+        )
+        bounds = np.array(ranges, np.float64)
+        ordered = bounds.shape == (2, 2) and np.isfinite(bounds).all() and all(bounds[:, 0] <= bounds[:, 1])
+        require(ordered, f"int8 needs a finite (low, high) for the input and one for the state, got {ranges}")
+    return tuple((low, high) for low, high in bounds.tolist())
 
 
 class RNN(Recurrent):

@@ -83,6 +83,8 @@ class Int8LSTM(CheckedOp):
 
     differentiable = False
     integer_inputs = ("x", "lengths")
+    #: A state that lies within rounding of the middle between two codes may get either.
+    error_bound = 1 / 127
 
     @property
     def exact(self) -> LSTM:
