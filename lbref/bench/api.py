@@ -1,0 +1,82 @@
+"""Choosing measurements by name, and running them."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..backend import get_backend
+from ..ops.base import as_tuple, require, require_count
+from ..parallel.comm.process import usable_cores
+from . import measures
+from .race import Settings, Track
+from .results import Results
+from .suites import MEASURES, QUICK
+from .workload import Workload
+
+PEERS = ("reference", "torch", "onnxruntime")
+
+
+def workload_names(only: str | Sequence[str] = "all") -> list[str]:
+    """The measurements that ``only`` selects: by suite ("gru"), name ("gru/small") or wildcard, or "all"."""
+    names = []
+    for pattern in as_tuple(only):
+        found = [n for n in MEASURES if pattern in ("all", n.partition("/")[0]) or fnmatchcase(n, pattern)]
+        suites = dict.fromkeys(name.partition("/")[0] for name in MEASURES)
+        require(found, f"no benchmark matches {pattern!r}; the suites are {', '.join(suites)} and all")
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def run_bench(
+    only: str | Sequence[str] | Mapping[str, Workload] = (),
+    backend: Any = "onednn",
+    vs: str | Sequence[str] = ("reference",),
+    threads: int | None = None,
+    seconds: float = 1.0,
+    compile: bool = False,
+    progress: bool = False,
+) -> Results:
+    """Time lbref beside its peers, each in a process of its own.
+
+    only: what ``workload_names`` takes, or {name: Workload} of your own. By default, a quick selection.
+    vs: any of "reference", "torch" and "onnxruntime".
+    threads: for each contender; by default, one for each core.
+    seconds: how long each contender is timed on each workload.
+    compile: whether torch.compile is a peer too. It takes up to a minute or two for each network.
+    """
+    from tqdm.auto import tqdm
+
+    if isinstance(only, Mapping):
+        chosen = {name: partial(measures.speed, workload) for name, workload in only.items()}
+    else:
+        chosen = {name: partial(MEASURES[name]) for name in workload_names(only or QUICK)}
+    peers = as_tuple(vs)
+    require(set(peers) <= set(PEERS), f"vs must be among {PEERS}, got {peers}")
+    libraries = [peer for peer in peers if peer != "reference"]
+    for library in libraries:
+        require(find_spec(library), f'{library} is not installed: pip install "lbref[peers]"')
+    require(0 < seconds < 3600, f"seconds must be above 0 and below 3600, got {seconds}")
+    threads = len(usable_cores()) if threads is None else require_count("threads", threads)
+    made = get_backend(backend)
+    machine = {"cpu": _cpu(), "backend": made.name, **made.about(), "threads": str(threads)}
+    results = Results([], machine | {library: metadata.version(library) for library in libraries})
+    with Track(Settings(backend, peers, threads, seconds, compile)) as track:
+        for name in (bar := tqdm(chosen, leave=False, disable=not progress)):
+            bar.set_description(name)
+            results.rows += chosen[name](track, name)
+        if made.device == "cpu" and any(row.gflops for row in results.rows):
+            results.peak = measures.matmul_peak(track)
+    return results
+
+
+def _cpu() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )

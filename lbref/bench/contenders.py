@@ -1,0 +1,115 @@
+"""The ways to run a workload. Each is set up in a worker's process, and gives an ``Entry``."""
+
+import importlib
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lbref as lb
+
+from ..backend import Buffers, Problem, Spec, get_backend
+from ..ops import Array
+from .worker import STATE
+from .workload import LEARN_RATE, MOMENTUM, Entry, Step, Workload
+
+
+def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
+    """Through the public API, on NumPy arrays. Among ranks, the model is split as ``keywords`` say."""
+    if workload.task == "kernel":
+        return _kernel(workload, backend)
+    precision = workload.precision if workload.precision == "bfloat16" else None
+    model = workload.build().model(backend=backend, precision=precision, comm=STATE.get("comm"), **keywords)
+    batch, sgd = workload.batch(), lb.SGD(LEARN_RATE, momentum=MOMENTUM)
+    if workload.precision == "int8":
+        model = lb.quantize(model, batch)
+    if workload.task == "predict":
+        return lambda: model.predict(batch), model.predict(batch)
+    return first_update(lambda: model.train_step(batch, sgd), model.gather_weights, model.network.trainable())
+
+
+def first_update(step: Step, weights: Callable[[], Mapping[str, Array]], keys: Any) -> Entry:
+    """The evidence of a training step: its loss, and an even sample of how it moved each trainable weight."""
+
+    def sample() -> Array:
+        now = weights()
+        return np.concatenate([now[key].flat[:: now[key].size // 1000 + 1] for key in keys])
+
+    before, loss = sample(), step()
+    return step, {"loss": np.array(loss), "update": sample() - before}
+
+
+def epoch(workload: Workload, backend: Any, batches: int, fit: bool) -> Entry:
+    """An epoch by ``fit``, with its checks, shuffling and progress bar, or by bare steps on slices."""
+    model, sgd = workload.build().model(backend=backend), lb.SGD(LEARN_RATE, momentum=MOMENTUM)
+    data, size = workload.batch(batches), workload.batch_size
+
+    def by_fit() -> None:
+        with tempfile.TemporaryFile("w") as bar, redirect_stderr(bar), redirect_stdout(bar):
+            model.fit(data, sgd, batch_size=size)
+
+    def by_steps() -> None:
+        for start in range(0, batches * size, size):
+            model.train_step({name: x[start : start + size] for name, x in data.items()}, sgd)
+
+    return by_fit if fit else by_steps, {}
+
+
+def repeated(count: int, workload: Workload, backend: Any) -> Entry:
+    step, _ = lbref(workload, backend)
+    return lambda: [step() for _ in range(count)], {}
+
+
+def kernel_arrays(workload: Workload) -> tuple[Any, list[Array], Array]:
+    """The one layer, its input and weights, and the gradient of its output."""
+    (layer,), rng = workload.build().outputs, np.random.default_rng(0)
+    shapes: list[Any] = [(workload.batch_size, *each.dims) for each in (layer, *layer.parents)]
+    shapes += [weight.shape for weight in layer.weights.values()]
+    dy, *inputs = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return layer, inputs, dy
+
+
+def _kernel(workload: Workload, name: Any) -> Entry:
+    (layer, arrays, upstream), backend = kernel_arrays(workload), get_backend(name)
+    kernel = backend.plan(Problem.of(layer.op, [Spec(x.shape, x.dtype) for x in arrays]))
+    inputs, dinputs = ([backend.empty(spec) for spec in kernel.inputs] for _ in range(2))
+    y, dy = (backend.empty(kernel.outputs[0]) for _ in range(2))
+    saved, early, late = (
+        {key: backend.empty(spec) for key, spec in specs.items()}
+        for specs in (kernel.saved, kernel.forward_scratch, kernel.backward_scratch)
+    )
+    for buffer, array in zip([*inputs, dy], [*arrays, upstream]):
+        backend.upload(buffer, array)
+    notes: dict[str, Any] = {}
+    calls = kernel.forward(Buffers(backend, inputs, [y], saved, early, notes))
+    calls += kernel.backward(Buffers(backend, inputs, [y], saved, late, notes, [dy], dinputs))
+    step = backend.replay([backend.replay(calls, repeated=True), backend.synchronize])
+    step()
+    return step, {f"result {i}": backend.download(x) for i, x in enumerate([y, *dinputs])}
+
+
+def pytorch(workload: Workload, device: str, **options: bool) -> Entry:
+    """Only the worker may import PyTorch."""
+    return importlib.import_module(f"{__package__}.torch_steps").entry(workload, device, **options)
+
+
+def onnxruntime(workload: Workload, threads: int) -> Entry:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    with tempfile.TemporaryDirectory() as folder:
+        lb.export_onnx(workload.build().model(backend="reference"), path := Path(folder, "model.onnx"))
+        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    batch, names = workload.batch(), [output.name for output in session.get_outputs()]
+    feed = {source.name: batch[source.name] for source in session.get_inputs()}
+    return lambda: session.run(names, feed), dict(zip(names, session.run(names, feed)))
+
+
+def matmul(size: int) -> Entry:
+    """A float32 product by NumPy's BLAS."""
+    a, b, product = np.ones((3, size, size), np.float32)
+    return lambda: np.matmul(a, b, out=product), {}

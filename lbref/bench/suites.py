@@ -1,0 +1,127 @@
+"""Every named measurement, as "suite/name", with the ratio that lbref aims for."""
+
+from functools import partial
+
+from .. import layers as L
+from .. import zoo
+from . import measures, networks
+from .measures import Measure
+from .networks import Build, convolutions, perceptron, scale_bias, tagger
+from .workload import Workload
+
+#: What runs when nothing is named.
+QUICK = ("cnn/lenet5", "cnn/unet", "gru/small", "lstm/small", "predict/lenet5-*", "scale-bias/small")
+SWEEP = 24
+
+MEASURES: dict[str, Measure] = {}
+
+
+def add(
+    name: str, build: Build, batch: int, task: str = "train", compiles: bool = False, **targets: float
+) -> None:
+    targets = {peer.replace("_", " "): ratio for peer, ratio in targets.items()}
+    MEASURES[name] = partial(measures.speed, Workload(build, batch, task, targets, compiles=compiles))
+
+
+unet = partial(zoo.unet, (1, 64, 64), width=16, levels=3)
+for name, build, batch, target in [
+    ("lenet5", zoo.lenet5, 64, 2),
+    ("resnet18", zoo.resnet18, 32, 2),
+    ("vgg", zoo.vgg, 32, 2),
+    ("unet", unet, 8, 2),
+    ("3d", partial(zoo.cosmoflow, 64), 2, 1.5),
+]:
+    add(f"cnn/{name}", build, batch, compiles=True, torch=target)
+
+for cell, target in ("GRU", 2), ("LSTM", 1.3):
+    for name, steps, batch, size in ("small", 32, 16, 64), ("medium", 64, 32, 256), ("large", 50, 64, 512):
+        add(f"{cell.lower()}/{name}", partial(tagger, cell, steps, size), batch, torch=target)
+    add(f"{cell.lower()}/one-sample", partial(tagger, cell, 100, 128), 1, torch=target)
+    add(
+        f"{cell.lower()}/stacked",
+        partial(tagger, cell, 32, 128, num_layers=2, bidirectional=True),
+        32,
+        torch=target,
+    )
+
+for name, dims, batch in ("small", (3, 32, 32), 64), ("large", (64, 56, 56), 32):
+    add(f"scale-bias/{name}", partial(scale_bias, *dims), batch, "kernel", True, torch=2, torch_compiled=1)
+add("scale-bias/step", partial(scale_bias, 16, 32, 32), 64, compiles=True, torch=2, torch_compiled=1)
+
+for batch in 1, 64:
+    for name, build in ("lenet5", zoo.lenet5), ("resnet18", zoo.resnet18):
+        add(f"predict/{name}-{batch}", build, batch, "predict", True, torch=2, onnxruntime=1)
+    for cell in "GRU", "LSTM":
+        add(
+            f"predict/{cell.lower()}-{batch}",
+            partial(tagger, cell, 64, 256),
+            batch,
+            "predict",
+            torch=2,
+            onnxruntime=1,
+        )
+
+for name, build, batch in [
+    ("depthwise", partial(convolutions, (96, 28, 28), 96, 3, padding=1, groups=96), 32),
+    ("grouped", partial(convolutions, (128, 14, 14), 128, 3, padding=1, groups=8), 32),
+    ("pointwise", partial(convolutions, (256, 28, 28), 128, 1), 16),
+    ("strided", partial(convolutions, (32, 56, 56), 96, 3, stride=2, padding=1), 16),
+    ("stem", partial(convolutions, (3, 112, 112), 64, 7, stride=2, padding=3, depth=1), 16),
+    ("dilated", partial(convolutions, (48, 28, 28), 48, 3, padding=2, dilation=2), 16),
+    ("1d", partial(convolutions, (64, 512), 64, 5, padding=2), 16),
+    ("odd-channels", partial(convolutions, (13, 31, 29), 37, 3, padding=1), 16),
+    ("deconvolution", partial(convolutions, (64, 16, 16), 32, 4, 2, 1, kind=L.Deconvolution), 16),
+    ("ragged", partial(tagger, "LSTM", 64, 128, ragged=True), 32),
+    ("wide", partial(perceptron, 2048, 2048, 2048), 128),
+    ("characters", partial(zoo.char_rnn, "gru", steps=64, streaming=False), 32),
+]:
+    add(f"layers/{name}", build, batch, torch=0.9)
+
+for seed in range(SWEEP):
+    text, build, batch = networks.random_network(seed)
+    add(f"sweep/{text} N{batch}", build, batch, torch=0.9)
+
+lenet, resnet = Workload(zoo.lenet5, 64, compiles=False), Workload(zoo.resnet18, 32)
+MEASURES["reference/lenet5"] = partial(
+    measures.speed, Workload(zoo.lenet5, 64, targets={"torch": 0.1}, compiles=False), backend="reference"
+)
+
+BFLOAT16 = "avx512_bf16", "avx512_amx"
+for name, build, batch in ("resnet18", zoo.resnet18, 32), ("gru", partial(tagger, "GRU", 64, 256), 32):
+    workload = Workload(build, batch, "train", {"torch": 1.5}, "bfloat16", compiles=False)
+    MEASURES[f"bfloat16/{name}"] = partial(measures.reduced, workload, BFLOAT16)
+workload = Workload(partial(tagger, "LSTM", 50, 512), 64, "predict", {"float32": 2}, "int8", compiles=False)
+MEASURES["int8/lstm"] = partial(measures.reduced, workload, ("avx2_vnni", "avx512_vnni", *BFLOAT16))
+
+MEASURES |= {
+    "ranks/lenet5-ddp": partial(measures.two_ranks, Workload(zoo.lenet5, 64, targets={"torch": 2})),
+    "ranks/resnet18-ddp": partial(
+        measures.two_ranks, Workload(networks.resnet18_with_local_statistics, 32, targets={"torch": 2})
+    ),
+    "ranks/resnet18": partial(measures.two_ranks, Workload(zoo.resnet18, 64, targets={"one rank": 1.75})),
+    "ranks/3d": partial(
+        measures.two_ranks,
+        Workload(partial(zoo.cosmoflow, 128), 1, targets={"one rank": 1.75}),
+        parallel_strategy=L.ParallelStrategy(depth_groups=2),
+    ),
+    "memory/resnet18": partial(measures.peak_memory, resnet),
+    "fit/lenet5": partial(measures.fit_overhead, lenet, 100),
+}
+
+stack = partial(convolutions, (32, 16, 16), 32, 3, padding=1)
+for name, small, large in [
+    ("batch", Workload(stack, 32), Workload(stack, 320)),
+    ("length", Workload(partial(tagger, "GRU", 50, 64), 16), Workload(partial(tagger, "GRU", 500, 64), 16)),
+    ("depth", Workload(partial(stack, depth=8), 16), Workload(partial(stack, depth=80), 16)),
+]:
+    MEASURES[f"growth/{name}"] = partial(measures.growth, small, large)
+
+FIRST_STEP = (
+    "import lbref as lb; net = lb.zoo.resnet18(); "
+    "net.model(backend=BACKEND).train_step(net.random_batch(32), lb.SGD(0.01, momentum=0.9))"
+)
+MEASURES |= {
+    "start/import": partial(measures.start_up, "import lbref", 0.3),
+    "start/resnet18-warm": partial(measures.start_up, FIRST_STEP, 3),
+    "start/resnet18-cold": partial(measures.start_up, FIRST_STEP, 20, cold=True),
+}

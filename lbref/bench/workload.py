@@ -1,0 +1,63 @@
+"""A workload is a network, a batch and something to do with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from .. import layers as L
+from ..ops import Array
+from ..zoo import Blueprint
+
+#: Small, so that thousands of steps on one batch do not drive the gradients into slow subnormal numbers.
+LEARN_RATE, MOMENTUM = 1e-3, 0.9
+
+Step = Callable[[], Any]
+#: A step that is ready to time, and arrays that show what its first call computed.
+Entry = tuple[Step, dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """task: "train" is ``train_step`` with SGD and momentum, and "predict" is ``predict``. "kernel" is forward
+    and backward of the network's one layer, on buffers that are ready.
+    precision: None, "bfloat16" or "int8".
+    targets: the ratio aimed for against the best of the peers whose names start with each key.
+    """
+
+    build: Callable[[], Blueprint]
+    batch_size: int
+    task: str = "train"
+    targets: Mapping[str, float] = field(default_factory=dict)
+    precision: str | None = None
+    #: False where torch.compile would only add minutes of compiling: it leaves recurrent layers as they are.
+    compiles: bool = True
+
+    def batch(self, batches: int = 1) -> dict[str, Array]:
+        return self.build().random_batch(batches * self.batch_size)
+
+    def has_images(self) -> bool:
+        layers = self.build().network.names
+        return self.task != "kernel" and any(isinstance(x, L.Convolution) and len(x.dims) > 2 for x in layers)
+
+    def flops(self) -> float:
+        """The multiplications and additions in one step's matrix products, with convolutions as direct ones."""
+        total, fed = 0, set()  # the layers whose outputs depend on weights, and so have gradients
+        for layer in self.build().network.names:
+            needs_dx = any(parent in fed for parent in layer.parents)
+            if needs_dx or layer.weights:
+                fed.add(layer)
+            for key, weight in layer.weights.items():
+                reads_x = key in ("kernel", "matrix") or key.startswith("ih_matrix_l0")
+                passes = 1 if self.task == "predict" else 2 if reads_x and not needs_dx else 3
+                total += passes * prod(weight.shape) * _uses(layer) * (len(weight.shape) > 1)
+        return 2.0 * total * self.batch_size
+
+
+def _uses(layer: Any) -> int:
+    """How many times one sample is multiplied by each of a layer's matrices."""
+    if isinstance(layer, L.Convolution):
+        return prod((layer.parents[0].dims if isinstance(layer, L.Deconvolution) else layer.dims)[1:])  # type: ignore[arg-type]
+    if isinstance(layer, L.ChannelwiseFullyConnected | L.Recurrent):
+        return layer.fixed_dims()[0]
+    return int(isinstance(layer, L.FullyConnected))
