@@ -5,12 +5,24 @@ from tests.networks import TorchClassifier, assert_same, classifier, images
 
 PAIRS = {
     "plain": (lambda: lb.SGD(0.1), "SGD", {"lr": 0.1}),
-    "momentum": (lambda: lb.SGD(0.1, 0.9, weight_decay=0.01), "SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}),
-    "nesterov": (lambda: lb.SGD(0.1, 0.9, nesterov=True), "SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    "momentum": (
+        lambda: lb.SGD(0.1, 0.9, weight_decay=0.01),
+        "SGD",
+        {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
+    ),
+    "nesterov": (
+        lambda: lb.SGD(0.1, 0.9, nesterov=True),
+        "SGD",
+        {"lr": 0.1, "momentum": 0.9, "nesterov": True},
+    ),
     "clipped": (lambda: lb.SGD(0.1, 0.5, clip_norm=0.3), "SGD", {"lr": 0.1, "momentum": 0.5}),
     "adam": (lambda: lb.Adam(0.01, 0.8, 0.9, 1e-3), "Adam", {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3}),
-    "adamw": (lambda: lb.Adam(0.01, eps=1e-3, adamw_weight_decay=0.2), "AdamW", {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.2}),
-}  # fmt: skip
+    "adamw": (
+        lambda: lb.Adam(0.01, eps=1e-3, adamw_weight_decay=0.2),
+        "AdamW",
+        {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.2},
+    ),
+}
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -1,0 +1,31 @@
+"""The ```python blocks of each page run as one script."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import available
+
+ROOT = Path(__file__).parent.parent
+
+
+def code(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("book/*.md"))) if code(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    if "onednn" in code(page):
+        available("onednn")
+    script = tmp_path / "page.py"
+    script.write_text(code(page), encoding="utf-8")
+    result = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
