@@ -56,6 +56,7 @@ class Affine(Kernel):
         self.weight_gradient = self.plan_weight_gradient() if problem.wanted[WEIGHTS] else None
         passes = [each for each in (self.product, self.input_gradient, self.weight_gradient) if each]
         self.name = "+".join(["/".join(dict.fromkeys(each.name for each in passes)), *self.fused])
+        self.error_bound = max(each.error_bound for each in passes)
         self._declare_buffers()
 
     def choose_layouts(self) -> None:

@@ -6,8 +6,10 @@ The first two apply the weights to a tensor, and each is a ``Product``. The thir
 An algorithm implements some of the passes, and a kernel picks the best for each.
 """
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from lbref.backend import Call, Spec
 from lbref.backend.spec import aligned
 from lbref.ops import Array
 
+T = TypeVar("T")
 NO_SCRATCH = Spec((1,), np.uint8)
 
 
@@ -34,7 +37,7 @@ class Product:
     """The constructor plans, or raises ``Unsupported``."""
 
     name: str
-    scratch = NO_SCRATCH
+    scratch, error_bound = NO_SCRATCH, 0.0
     #: The buffer that ``pack`` fills and ``bind`` reads. None if ``bind`` reads the weights as they are.
     packed: Spec | None = None
     #: Products with equal keys pack the same weights into the same bytes.
@@ -61,7 +64,7 @@ class WeightGradient:
     """The constructor plans, or raises ``Unsupported``."""
 
     name: str
-    scratch = NO_SCRATCH
+    scratch, error_bound = NO_SCRATCH, 0.0
     #: Whether ``bind`` fills ``dbias``. If not, it is given None.
     sums_bias = False
 
@@ -79,3 +82,16 @@ class Workspace:
 
     def split(self, scratch: Array) -> list[Array]:
         return [part.view(scratch, offset) for part, offset in zip(self.parts, self.offsets)]
+
+
+def blocks(count: int, most: int, unit: int = 1, parts: int = 1) -> list[range]:
+    """``range(count)`` in even runs of whole units, each up to ``most``: a multiple of ``parts``, if it can be."""
+    units = -(-count // unit)
+    number = min(-(-units // (-(-most // unit) * parts)) * parts, units)
+    edges = [min(-(-units * i // number) * unit, count) for i in range(number + 1)]
+    return [range(*pair) for pair in itertools.pairwise(edges)]
+
+
+def deal(tasks: Sequence[T], threads: int) -> list[Sequence[T]]:
+    """A run of the tasks for each thread that gets any."""
+    return [tasks[run.start : run.stop] for run in blocks(len(tasks), len(tasks), parts=threads)]

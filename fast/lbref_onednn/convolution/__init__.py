@@ -1,12 +1,14 @@
 """Convolution and deconvolution: the same three passes, with the roles of x and y swapped."""
 
+from typing import Any
+
 from lbref import ops
 from lbref.backend import Call, Unsupported
 from lbref.ops import Array
 
 from ..affine import WEIGHTS, Affine, X, twin_of
 from ..passes import BARE, Epilogue, Product, WeightGradient
-from .direct import DirectGradient, DirectProduct
+from .choice import choose
 from .geometry import Geometry
 
 
@@ -23,26 +25,29 @@ class Convolution(Affine):
         self.inputs[X], self.inputs[WEIGHTS] = x.channels_last(), self.shape.kernel
         self.outputs[0] = y.channels_last()
 
+    def choose(self, role: str, epilogue: Epilogue = BARE) -> Any:
+        return choose(self.shape, role, epilogue, self.problem.training, self.backend)
+
     def plan_forward(self, epilogue: Epilogue) -> Product:
-        return DirectProduct(self.shape, epilogue, adjoint=False)
+        return self.choose("forward", epilogue)
 
     def plan_input_gradient(self) -> Product:
-        return DirectProduct(self.shape, BARE, adjoint=True)
+        return self.choose("adjoint")
 
     def plan_weight_gradient(self) -> WeightGradient:
-        return DirectGradient(self.shape, self.wants_bias and not self.relu)
+        return self.choose("gradient", Epilogue(bias=self.wants_bias and not self.relu))
 
 
 @twin_of(ops.Deconvolution)
 class Deconvolution(Convolution):
     def plan_forward(self, epilogue: Epilogue) -> Product:
-        return DirectProduct(self.shape, epilogue, adjoint=True)
+        return self.choose("adjoint", epilogue)
 
     def plan_input_gradient(self) -> Product:
-        return DirectProduct(self.shape, BARE, adjoint=False)
+        return self.choose("forward")
 
     def plan_weight_gradient(self) -> WeightGradient:
-        return Swapped(DirectGradient(self.shape, bias=False))
+        return Swapped(self.choose("gradient"))
 
     def scale_outputs(self, weights: Array, gain: Array) -> Array:
         groups = self.op.groups
@@ -55,6 +60,7 @@ class Swapped(WeightGradient):
 
     def __init__(self, inner: WeightGradient) -> None:
         self.inner, self.name, self.scratch = inner, inner.name, inner.scratch
+        self.error_bound = inner.error_bound
 
     def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
         return self.inner.bind(dy, x, dweights, None, scratch)
