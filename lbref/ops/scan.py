@@ -51,7 +51,7 @@ class Recurrent(CheckedOp):
         self, x: Array, ih_matrix: Array, ih_bias: Array, parameters: Parameters, state: State, lengths: Any
     ) -> tuple[State, Trace]:
         batch, steps, _ = x.shape
-        limit = np.full(batch, steps, like=x) if lengths is None else lengths
+        limit = np.full_like(x, steps, int, shape=(batch,)) if lengths is None else lengths
         valid = (np.arange(steps, like=x) < limit[:, None])[..., None]
         x = np.where(valid, x, 0)  # selected, not multiplied: padding may hold NaN
         a = x @ ih_matrix.T + ih_bias  # the input's share of the gates does not wait for the state
