@@ -28,7 +28,9 @@ class History(dict[str, list[float]]):
 
 def training_request(engine: Engine, results: tuple[Layer, ...], optimizer: Any = None) -> Request:
     require(engine.network.terms, "training needs a model that was given a loss=")
-    return Request(results, True, True, (None,), engine.frozen, taps=optimizer.taps if optimizer else ())
+    return Request(
+        results, True, True, (None,), engine.frozen, taps=optimizer.taps(engine) if optimizer else ()
+    )
 
 
 def require_optimizer(optimizer: Any) -> Optimizer:
@@ -163,10 +165,10 @@ def fit(
                 if shuffle
                 else None
             )
-            request = training_request(engine, results, optimizer)  # on_epoch may have frozen layers
             averages = Averages(metrics)
             for batch in batches(engine, arrays, batch_size, order):
                 with engine.lock:
+                    request = training_request(engine, results, optimizer)
                     averages.add(train_step(engine, request, batch, optimizer), sample_count(batch))
                 bar.update()
             engine.epoch_count += 1

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,9 @@ from .updater import State, Updater
 class Optimizer:
     """What ``train_step`` needs of an optimizer, and a checkpoint of its state."""
 
-    #: The types of op whose tensors ``update`` reads from the execution.
-    taps: ClassVar[tuple[type, ...]] = ()
+    def taps(self, engine: Engine) -> tuple[type, ...]:
+        """The types of op whose tensors the next ``update`` reads from the execution."""
+        return ()
 
     def update(self, engine: Engine, keys: tuple[str, ...], execution: Execution | None) -> None:
         """Move the weights ``keys`` by the gradients in ``engine.store``, which ``execution`` computed."""
@@ -48,7 +49,7 @@ class Entrywise(Optimizer):
 
     def __post_init__(self) -> None:
         self._rate(0)
-        _require_between("weight_decay", self.weight_decay)
+        require_between("weight_decay", self.weight_decay)
         require(
             self.clip_norm is None or self.clip_norm > 0, f"clip_norm must be above 0, got {self.clip_norm}"
         )
@@ -106,8 +107,11 @@ class Entrywise(Optimizer):
             )
         engine.optimizer_states[self] = new
 
+    def next_rate(self, engine: Engine) -> float:
+        return self._rate(self._state(engine).steps)
+
     def _rate(self, step: int) -> float:
-        return _require_between(
+        return require_between(
             "learn_rate", self.learn_rate(step) if callable(self.learn_rate) else self.learn_rate
         )
 
@@ -134,7 +138,7 @@ class SGD(Entrywise):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_between("momentum", self.momentum, below=1)
+        require_between("momentum", self.momentum, below=1)
 
     def op(self) -> ops.Op:
         return ops.SGDUpdate(float(self.momentum), bool(self.nesterov), float(self.weight_decay))
@@ -157,7 +161,7 @@ class Adam(Entrywise):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, below in {"beta1": 1, "beta2": 1, "eps": math.inf, "adamw_weight_decay": math.inf}.items():
-            _require_between(name, getattr(self, name), below)
+            require_between(name, getattr(self, name), below)
         require(self.eps > 0, "eps must be above 0, or a zero gradient would make its weight NaN")
 
     def op(self) -> ops.Op:
@@ -171,7 +175,7 @@ class Adam(Entrywise):
         return 1 - self.beta1**count, 1 - self.beta2**count
 
 
-def _require_between(name: str, value: Any, below: float = math.inf) -> float:
+def require_between(name: str, value: Any, below: float = math.inf) -> float:
     if not (isinstance(value, float | Real) and 0 <= value < below):  # type: ignore[operator]
         limit = f" and below {below}" if below < math.inf else ""
         raise ValueError(f"{name} must be a finite number of at least 0{limit}, got {value!r}")
