@@ -1,0 +1,135 @@
+"""Affine maps through cuBLAS, and table look-ups whose gradient needs no atomic additions."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lbref import ops
+from lbref.backend import Buffers, Call, Problem, Spec
+
+from .kernel import GpuKernel, optional, twins
+from .loops import ADD_BIAS, Loop, Total
+from .native import Blas, CudaType, scalar
+
+COMPUTE = {
+    "exact": Blas.COMPUTE_32F,
+    "tf32": Blas.COMPUTE_32F_FAST_TF32,
+    "float16": Blas.COMPUTE_32F_FAST_16F,
+}
+
+
+@twins.of(ops.FullyConnected)
+@twins.of(ops.ChannelwiseFullyConnected)
+class FullyConnected(GpuKernel):
+    name = "cublas"
+    accumulates = (0, 1)
+
+    def __init__(self, problem: Problem, backend: Any) -> None:
+        super().__init__(problem, backend)
+        self.row_major()
+        self.multiplies()
+        self.needs_inputs = (0, 1)
+        self.rows = prod(self.inputs[0].shape[: self.op.kept_axes])
+        self.neurons, self.features = self.inputs[1].shape
+        self.bias_gradient = Total(self.rows, self.neurons, 1)
+        if optional(problem.wanted, 2):
+            self.backward_scratch |= self.bias_gradient.scratch
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        x, matrix, bias, y = *buffers.inputs[:2], optional(buffers.inputs, 2), buffers.outputs[0]
+        calls = self.product(x.reshape(self.rows, -1), matrix, y, transpose_b=True)
+        if bias is not None:
+            calls += ADD_BIAS(self.gpu, y.size, y=y, bias=bias, channels=self.neurons, inner=1)
+        return calls
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        x, matrix = buffers.inputs[0].reshape(self.rows, -1), buffers.inputs[1]
+        dy = buffers.doutputs[0].reshape(self.rows, -1)
+        dx, dmatrix, dbias = (optional(buffers.dinputs, i) for i in range(3))
+        calls = []
+        if dx is not None:
+            calls += self.product(dy, matrix, dx, add=0 in buffers.accumulate)
+        if dmatrix is not None:
+            calls += self.product(dy, x, dmatrix, transpose_a=True, add=1 in buffers.accumulate)
+        if dbias is not None:
+            calls += self.bias_gradient(self.gpu, dy, dbias, buffers.scratch)
+        return calls
+
+    def product(
+        self, a: Any, b: Any, c: Any, transpose_a: bool = False, transpose_b: bool = False, add: bool = False
+    ) -> list[Call]:
+        """c = a b for row-major matrices. cuBLAS reads them as their transposes, so it is asked for b^T a^T."""
+        rows, inner = a.shape[::-1] if transpose_a else a.shape
+        columns = b.shape[0 if transpose_b else 1]
+        double = self.dtype == np.float64
+        kind = CudaType.R_64F if double else CudaType.R_32F
+        call = self.gpu.bind(
+            "cublasGemmEx",
+            *[Blas.OP_T if transposed else Blas.OP_N for transposed in (transpose_b, transpose_a)],
+            *(columns, rows, inner),
+            scalar(1, self.dtype),
+            *(b, kind, b.shape[1]),
+            *(a, kind, a.shape[1]),
+            scalar(add, self.dtype),
+            *(c, kind, columns),
+            Blas.COMPUTE_64F if double else COMPUTE[self.backend.math],
+            Blas.GEMM_DEFAULT,
+        )
+        return [call]
+
+
+LOOK_UP = Loop("look_up", "y[i] = table[(int)indices[i / width] * width + i % width];")
+
+# Each chunk of the look-ups adds into a table of its own, and in it each row belongs to one lane of threads.
+# So no two threads ever add to the same entry, and the sums come out the same every time.
+COLLECT = Loop(
+    "collect",
+    """
+    const int column = i % width, lane = i / width % lanes, chunk = i / width / lanes;
+    for (long long k = chunk; k < count; k += chunks) {
+        const int row = (int)indices[k];
+        if (row % lanes == lane && row != padding_idx)
+            tables[(chunk * rows + row) * width + column] += dy[k * width + column];
+    }
+    """,
+)
+
+
+@twins.of(ops.Embedding)
+class Embedding(GpuKernel):
+    name = "embedding"
+
+    LANES, CHUNK, TABLE_ENTRIES = 32, 32, 1 << 22
+
+    def __init__(self, problem: Problem, backend: Any) -> None:
+        super().__init__(problem, backend)
+        self.row_major()
+        self.needs_inputs = (0,)
+        indices, table = self.inputs
+        self.chunks = max(min(indices.size // self.CHUNK, self.TABLE_ENTRIES // table.size), 1)
+        self.total = Total(self.chunks, table.size, 1)
+        self.backward_scratch = {"tables": Spec((self.chunks, table.size), self.dtype), **self.total.scratch}
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        (indices, table), (y,) = buffers.inputs, buffers.outputs
+        return LOOK_UP(self.gpu, y.size, indices=indices, table=table, y=y, width=table.shape[1])
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        indices, tables, dtable = buffers.inputs[0], buffers.scratch["tables"], buffers.dinputs[1]
+        (rows, width), padding_idx = dtable.shape, self.op.padding_idx
+        lanes = min(rows, self.LANES)
+        collect = COLLECT(
+            self.gpu,
+            self.chunks * lanes * width,
+            indices=indices,
+            dy=buffers.doutputs[0],
+            tables=tables,
+            count=indices.size,
+            chunks=self.chunks,
+            lanes=lanes,
+            rows=rows,
+            width=width,
+            padding_idx=-1 if padding_idx is None else int(padding_idx),
+        )
+        return self.backend.fill(tables, 0) + collect + self.total(self.gpu, tables, dtable, buffers.scratch)

@@ -1,0 +1,36 @@
+"""A stand-in for a GPU, under which all of the backend's Python runs. It is NOT a check on a GPU.
+
+It was written from the same headers and documents as the backend, so the two can be wrong together.
+What needs no device is real: the libraries, their descriptors and shape rules, NVRTC, and CuPy's signatures.
+"""
+
+from types import SimpleNamespace
+
+import cupy as real_cupy
+
+from . import arrays, device, headers, kernels, recurrent, windows
+from .device import reset, state
+from .library import Hybrid
+
+__all__ = ["CuPy", "Hybrid", "headers", "recurrent", "reset", "state", "windows"]
+
+
+class CuPy:
+    __version__ = f"{real_cupy.__version__} (stand-in)"
+    ndarray, RawKernel = arrays.ndarray, kernels.RawKernel
+    empty, asarray = staticmethod(arrays.empty), staticmethod(arrays.asarray)
+    cuda = SimpleNamespace(
+        Memory=device.Memory,
+        MemoryPointer=device.MemoryPointer,
+        MemoryPool=device.MemoryPool,
+        Stream=device.Stream,
+        using_allocator=device.using_allocator,
+        get_current_stream=lambda: state.stream,
+        memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
+        runtime=SimpleNamespace(
+            getDevice=lambda: state.gpu, getDeviceProperties=lambda gpu: {"name": b"stand-in (no GPU)"}
+        ),
+    )
+
+    def __getattr__(self, name):
+        return arrays.module_function(name)

@@ -1,0 +1,142 @@
+"""Device memory, streams and graphs. The classes have the names and the rules of those in ``cupy.cuda``."""
+
+import bisect
+import weakref
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+from cupy.cuda.memory import OutOfMemoryError
+
+GUARD = 512
+
+#: What tests read and set. ``reset`` says what it holds.
+state = SimpleNamespace()
+_starts, _live = [], weakref.WeakValueDictionary()
+
+
+def reset():
+    vars(state).update(
+        gpu=0,
+        largest_allocation=1 << 31,
+        stream=Stream(),
+        allocator=lambda size: MemoryPointer(Memory(size), 0),
+        capture=None,  # the graph that is being recorded
+        counts=Counter(),  # of launches, graph launches, allocations, and bytes to and from the host
+        calls=[],  # (name, arguments) of the calls that took a library's handle
+        failures={},  # the status that a function is to return, by its name
+        misuses=[],
+        quirks=set(),  # ways in which a cuDNN might differ from the usual stand-in
+    )
+    state.default_stream = state.stream
+
+
+class Memory:
+    """Fresh memory reads as NaN, and so does the guard that follows it."""
+
+    def __init__(self, size):
+        if size > state.largest_allocation:
+            raise OutOfMemoryError(size, 0)
+        state.counts["allocations"] += 1
+        block = np.full(size + 2 * GUARD, 0xFF, np.uint8)
+        self.bytes, self.guard = np.split(block[-block.ctypes.data % GUARD :], [size])
+        self.ptr = block.ctypes.data + -block.ctypes.data % GUARD
+        _live[self.ptr] = self
+        bisect.insort(_starts, self.ptr)
+        weakref.finalize(self, lambda ptr: _starts.pop(bisect.bisect_left(_starts, ptr)), self.ptr)
+
+    def touch(self):
+        if state.capture:
+            state.capture.memories.append(weakref.ref(self))
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
+class MemoryPool:
+    """It holds on to nothing, so memory that only a pool would keep alive is found out."""
+
+    def __init__(self, allocator):
+        self.malloc = allocator
+
+
+@contextmanager
+def using_allocator(allocator):
+    before, state.allocator = state.allocator, allocator
+    try:
+        yield
+    finally:
+        state.allocator = before
+
+
+def at(address, count, dtype):
+    """The entries that a raw device pointer points at."""
+    assert address, "a null pointer where memory is needed"
+    memory, nbytes = (
+        _live[_starts[bisect.bisect_right(_starts, address) - 1]],
+        count * np.dtype(dtype).itemsize,
+    )
+    start = address - memory.ptr
+    assert 0 <= start <= len(memory.bytes) - nbytes, (
+        "a pointer to memory that is freed, too small or the host's"
+    )
+    memory.touch()
+    return memory.bytes[start : start + nbytes].view(dtype)
+
+
+class Stream:
+    made = 0
+
+    def __init__(self, *, non_blocking=False):
+        Stream.made += 1
+        self.ptr, self.non_blocking = Stream.made, non_blocking
+
+    def __enter__(self):
+        self.before, state.stream = state.stream, self
+        return self
+
+    def __exit__(self, *error):
+        state.stream = self.before
+
+    def begin_capture(self):
+        assert self.non_blocking and not state.capture and state.stream is self
+        state.capture = Graph()
+
+    def end_capture(self):
+        graph, state.capture = state.capture, None
+        return graph
+
+    def synchronize(self):
+        refuse_capture("waiting for a stream")
+
+
+class Graph:
+    """It repeats the device's work on the same addresses, and runs none of the caller's Python."""
+
+    def __init__(self):
+        self.work, self.memories = [], []
+
+    def launch(self):
+        refuse_capture("launching a graph")
+        assert all(memory() for memory in self.memories), "a graph uses memory that has been freed"
+        state.counts["graphs"] += 1
+        with np.errstate(all="ignore"):
+            for work in self.work:
+                work()
+
+
+def launch(work):
+    if state.capture:
+        state.capture.work.append(work)
+    else:
+        state.counts["launches"] += 1
+        with np.errstate(all="ignore"):
+            work()
+
+
+def refuse_capture(what):
+    if state.capture:
+        raise RuntimeError(f"{what} is not permitted while a stream is capturing")

@@ -1,0 +1,74 @@
+"""A CUDA kernel is compiled twice: by NVRTC, to show that it can be, and by g++, to be run."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+
+import numpy as np
+from cupy.cuda import nvrtc
+
+from lbref_cudnn.libraries import locate
+
+from .arrays import ndarray
+from .device import launch, state
+
+# CuPy would look for these only in site-packages.
+for library in ("libnvrtc-builtins.so.13.*", "libnvrtc.so.13"):
+    ctypes.CDLL(locate(library))
+
+ON_HOST = """
+#define __global__
+#include <math.h>
+static struct {{ unsigned x; }} blockIdx, blockDim, threadIdx;
+{source}
+extern "C" void launch(int grid, int block, {parameters}) {{
+    blockDim.x = block;
+    for (blockIdx.x = grid; blockIdx.x--;) for (threadIdx.x = block; threadIdx.x--;) {name}({names});
+}}
+"""
+
+
+def cubin(source):
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, ["-arch=sm_90", "-ftz=true"])
+    except nvrtc.NVRTCError:
+        raise AssertionError(nvrtc.getProgramLog(program)) from None
+    return nvrtc.getCUBIN(program)
+
+
+@functools.cache
+def compiled(source, name):
+    assert name.encode() in cubin(source)
+    parameters = re.search(rf"void {name}\((.*?)\)", source)[1]
+    names = ", ".join(re.findall(r"(\w+)(?:,|$)", parameters))
+    text = ON_HOST.format(source=source, name=name, parameters=parameters, names=names)
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["g++", "-O1", "-shared", "-fPIC", "-x", "c++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=text, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so").launch
+
+
+class RawKernel:
+    def __init__(self, code, name):
+        self.code, self.name = code, name
+
+    def __call__(self, grid, block, args):
+        assert grid[0] > 0 and 0 < block[0] <= 1024
+        state.counts[self.name] += 1
+        function, values, guards = compiled(self.code, self.name), [], []
+        for arg in args:
+            if isinstance(arg, ndarray):
+                arg.memory.touch()
+                guards.append(arg.memory.guard)
+                values.append(ctypes.c_void_p(arg.data.ptr))
+            else:  # as in CuPy, a number goes as its own type, whatever the kernel declares
+                values.append(np.ctypeslib.as_ctypes_type(arg.dtype)(arg))
+
+        def work():
+            function(*grid, *block, *values)
+            assert all(guard.min() == 0xFF for guard in guards), "a kernel wrote past the end of its memory"
+
+        launch(work)
