@@ -151,6 +151,10 @@ class Sum:
     def total(self) -> Vector:
         return Vector(_code.load(self.slot))
 
+    @total.setter
+    def total(self, value: Vector) -> None:
+        _code.store(value.value, self.slot)
+
 
 def span(count: Int) -> Iterator[Int]:
     """``range(count)``, as a loop in the machine code. Its body runs once in Python."""

@@ -67,7 +67,7 @@ def rnn_forward(start: int, stop: int, plan: Any, tape: RNNTape, y: Sequence, re
     units = share(me, gates)
     for step in range(len(me.starts) - 1):
         count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(gates[top:], before[kept:], count, recurrent, units, True, step)
+        multiply(me.multiplier, gates[top:], before[kept:], count, recurrent, units, True, step)
         for i in range(count):
             a, h = gates[top + i, 0], hidden[me.first + i]
             for u in units:
@@ -86,7 +86,7 @@ def rnn_backward(start: int, stop: int, plan: Any, tape: RNNTape, dy: Sequence, 
                 h, dh = gates[top + i, 0, u], _arriving(dhidden[me.first + i, u], dy, top + i, u)
                 gates[top + i, 0, u] = where(h > 0, dh, 0.0) if relu else dh * (1 - h * h)
         wait(me)
-        multiply(dhidden[me.first :], gates[top:], count, recurrent, units, False, step)
+        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, recurrent, units, False, step)
 
 
 class GRUTape(NamedTuple):
@@ -108,19 +108,19 @@ def gru_forward(start: int, stop: int, plan: Any, tape: GRUTape, y: Sequence, li
     units = share(me, gates)
     for step in range(len(me.starts) - 1):
         count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(gates[top:], before[kept:], count, gating, units, True, step)
+        multiply(me.multiplier, gates[top:], before[kept:], count, gating, units, True, step)
         for i in range(count):
             for u in units:
                 gates[top + i, RESET, u] = sigmoid(gates[top + i, RESET, u])
                 gates[top + i, UPDATE, u] = sigmoid(gates[top + i, UPDATE, u])
         if linear:
-            multiply(extra[kept:], before[kept:], count, recalling, units, False, step)
+            multiply(me.multiplier, extra[kept:], before[kept:], count, recalling, units, False, step)
         else:
             for i in range(count):
                 for u in units:
                     extra[kept + i, u] = gates[top + i, RESET, u] * before[kept + i, u]
             wait(me)
-            multiply(gates[top:, CANDIDATE], extra[kept:], count, recalling, units, True, step)
+            multiply(me.multiplier, gates[top:, CANDIDATE], extra[kept:], count, recalling, units, True, step)
         for i in range(count):
             for u in units:
                 a, update = gates[top + i, CANDIDATE, u], gates[top + i, UPDATE, u]
@@ -153,16 +153,18 @@ def gru_backward(start: int, stop: int, plan: Any, tape: GRUTape, dy: Sequence, 
                     extra[row, u] = dcandidate * reset
         wait(me)
         if linear:
-            multiply(dhidden[me.first :], extra[top:], count, recalling, units, True, step)
+            multiply(me.multiplier, dhidden[me.first :], extra[top:], count, recalling, units, True, step)
         else:
-            multiply(dseen[me.first :], gates[top:, CANDIDATE], count, recalling, units, False, step)
+            multiply(
+                me.multiplier, dseen[me.first :], gates[top:, CANDIDATE], count, recalling, units, False, step
+            )
             for i in range(count):
                 for u in units:
                     reset, through = gates[top + i, RESET, u], dseen[me.first + i, u]
                     gates[top + i, RESET, u] = through * before[top + i, u] * reset * (1 - reset)
                     dhidden[me.first + i, u] += through * reset
             wait(me)
-        multiply(dhidden[me.first :], gates[top:], count, gating, units, True, step)
+        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, gating, units, True, step)
 
 
 class LSTMTape(NamedTuple):
@@ -199,7 +201,7 @@ def lstm_forward(start: int, stop: int, plan: Any, tape: LSTMTape, y: Sequence, 
     units = share(me, gates)
     for step in range(len(me.starts) - 1):
         count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(gates[top:], before[kept:], count, recurrent, units, True, step)
+        multiply(me.multiplier, gates[top:], before[kept:], count, recurrent, units, True, step)
         for i in range(count):
             rank = me.first + i
             for u in units:
@@ -213,7 +215,16 @@ def lstm_forward(start: int, stop: int, plan: Any, tape: LSTMTape, y: Sequence, 
             )
         if len(projection):
             wait(me)
-            multiply(hidden[me.first :], inner[kept:], count, projection, share(me, hidden), False, step)
+            multiply(
+                me.multiplier,
+                hidden[me.first :],
+                inner[kept:],
+                count,
+                projection,
+                share(me, hidden),
+                False,
+                step,
+            )
         _hand_on(me, step, hidden, before, y)
 
 
@@ -229,7 +240,9 @@ def lstm_backward(start: int, stop: int, plan: Any, tape: LSTMTape, dy: Sequence
                 for u in outputs:
                     dprojected[top + i, u] = _arriving(dhidden[me.first + i, u], dy, top + i, u)
             wait(me)
-            multiply(dinner[me.first :], dprojected[top:], count, projection, units, False, step)
+            multiply(
+                me.multiplier, dinner[me.first :], dprojected[top:], count, projection, units, False, step
+            )
         for row in range(top, top + count):
             rank, a = me.first + row - top, gates[row]
             for u in units:
@@ -245,4 +258,4 @@ def lstm_backward(start: int, stop: int, plan: Any, tape: LSTMTape, dy: Sequence
                 a[3, u] = dh * squashed * output * (1 - output)
                 dcell[rank, u] = dnew * forget
         wait(me)
-        multiply(dhidden[me.first :], gates[top:], count, recurrent, outputs, False, step)
+        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, recurrent, outputs, False, step)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
+from lbref.backend import Buffers, Call, Kernel, Problem, Unsupported
 from lbref.ops import Array
 from lbref.ops.int8 import Coding, Int8LSTM, Quantize, quantize_rows
 
@@ -63,7 +63,14 @@ def _scan(
     for step in range(len(me.starts) - 1):
         count, top, after = running(me, step), top_row(me, step, from_x), top_row(me, step + 1, before)
         multiply(
-            from_h[me.first :], before[top_row(me, step, before) :], count, recurrent, units, False, step
+            me.multiplier,
+            from_h[me.first :],
+            before[top_row(me, step, before) :],
+            count,
+            recurrent,
+            units,
+            False,
+            step,
         )
         for i in range(count):
             rank, real = me.first + i, gates[me.first + i]
@@ -164,7 +171,7 @@ class Int8Scan(RowKernel):
         return [
             *calls,
             _quantize.bind(self.batch, tape.before, tape.hidden, coding, work=tape.hidden.size),
-            launch(_scan, rows, self.size, tape.recurrent.size, *arguments),
+            launch(_scan, rows, self.size, [tape.recurrent], *arguments),
             *self.leave(rows, arrays, buffers),
         ]
 

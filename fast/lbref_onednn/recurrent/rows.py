@@ -18,8 +18,8 @@ from lbref.ops import Array
 from .. import native
 from ..jit import Loop, loop
 from ..simd import LANES, load, put, store, vector
-from .instructions import ROWS, vectors
-from .strips import multiply
+from .instructions import vectors
+from .strips import ROWS, multiplier, multiply
 
 
 class Factors(NamedTuple):
@@ -68,7 +68,7 @@ class Rows:
         by_rows = len(out) >= 4 * ROWS * native.threads()
         factors = Factors(out.reshape(len(out), -1), a.reshape(len(a), -1), strips)
         tasks, work = len(out if by_rows else strips), (len(out) + ROWS) * strips.size // 32
-        return _product.bind(tasks, factors, self.count, by_rows, work=work)
+        return _product.bind(tasks, multiplier(strips.dtype), factors, self.count, by_rows, work=work)
 
     def outer(self, out: Array, a: Array, b: Array, add: bool) -> list[Call]:
         """out = a.T @ b, the gradient of a matrix, by oneDNN's sgemm: it takes its sizes call by call.
@@ -139,17 +139,13 @@ def _scatter(start: int, stop: int, rows: Array, flat: Array, index: Array, coun
 
 
 @loop
-def _product(start: int, stop: int, factors: Factors, count: Array, by_rows: bool) -> None:
+def _product(start: int, stop: int, by: int, factors: Factors, count: Array, by_rows: bool) -> None:
     (out, a, strips), rows = vectors(factors), count[0]
-    first, last = (start * rows // len(out), stop * rows // len(out)) if by_rows else (0, rows)
-    multiply(
-        out[first:],
-        a[first:],
-        last - first,
-        strips,
-        range(len(strips)) if by_rows else range(start, stop),
-        False,
-    )
+    if by_rows:
+        first, last = start * rows // len(out), stop * rows // len(out)
+        multiply(by, out[first:], a[first:], last - first, strips, range(len(strips)), False, 0)
+    else:
+        multiply(by, out, a, rows, strips, range(start, stop), False, 0)
 
 
 @loop

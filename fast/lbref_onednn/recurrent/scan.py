@@ -140,7 +140,7 @@ class Scan(RowKernel):
     def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
         unused = np.empty((0, 0), np.float32)
         tape = self.Tape(*[arrays.get(name, unused) for name in self.Tape._fields])
-        weights = sum(arrays[name].size for name in self.blocks if name != "input")
+        weights = [arrays[name] for name in self.blocks if name != "input"]
         ends = cells.Sequence(
             sequence.reshape(-1, self.width), rows.places, type(self.op) in ROUNDED_CELLS.values()
         )

@@ -10,17 +10,21 @@ last vector is what its sums start from, such as the bias. Each gate is padded w
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
 from lbref.backend import Call, Spec
 from lbref.ops import Array, Shape
 
 from ..jit import helper, loop
-from ..simd import LANES, load, store
-from .instructions import COLUMNS, ROWS, SPANS, tile
+from ..simd import LANES, call_c, load, store
+from ..unrolled import Floats, Int, Sum, Vector, routine, span
+from .instructions import add_products, add_words, address_of
 
+#: A tile's sums, a vector of each of its strips and one factor fill the 32 or 16 vector registers.
+ROWS, COLUMNS = 6, 4 if LANES == 16 else 2
+#: How many strips a tile of so many rows spans. It takes eight sums to keep the multipliers busy.
+SPANS = {1: 8, 2: 4} | dict.fromkeys(range(3, ROWS + 1), COLUMNS)
 #: So much of a factor stays in the cache while all the strips go by.
-BLOCK_TILES, BLOCK_DEPTH = 16, 512
+BLOCK_ROWS, BLOCK_DEPTH = 16 * ROWS, 512
 
 
 def padded(units: int) -> int:
@@ -41,7 +45,7 @@ def pack(strips: Array, matrix: Array, bias: Array | None = None) -> Call:
 
 @loop
 def _pack(start: int, stop: int, strips: Array, matrix: Array, bias: Array) -> None:
-    gates, units, parts, depth = matrix.shape
+    gates, units, _, depth = matrix.shape
     per_gate, length = len(strips) // gates, strips.shape[1] - 1
     for top in range(0, length, 64):  # in blocks, of which both the source and the target stay in the cache
         for s in range(start, stop):
@@ -58,38 +62,108 @@ def _pack(start: int, stop: int, strips: Array, matrix: Array, bias: Array) -> N
                 part, k = (part + 1, 0) if k + 1 >= depth and (k + 1) % LANES == 0 else (part, k + 1)
 
 
+def multiplier(dtype: Any) -> int:
+    """What a loop needs in order to ``multiply`` by strips of float32, or of integers packed into int32."""
+    return _multiply(integers=dtype == np.int32).address
+
+
 @helper
-def multiply(out: Array, a: Array, rows: int, strips: Array, owned: Any, add: bool, step: int = 0) -> None:
+def multiply(
+    by: int, out: Array, a: Array, rows: int, strips: Array, owned: range, add: bool, step: int
+) -> None:
     """out[:rows] = a[:rows] @ matrix.T + bias, or += if ``add``, for the vectors ``owned`` of every gate.
 
-    An odd ``step`` takes the strips last first: those that the previous step ended with are still in the cache.
+    An odd ``step`` takes the strips last first: the previous step ended with those, so they are in the cache.
     """
-    target, source = (np.int64(out.ctypes.data), out.strides[0]), (np.int64(a.ctypes.data), a.strides[0])
     units, gates = out.shape[-1], len(strips) // out.shape[-1]
-    if len(owned) == units:
-        _multiply(target, source, rows, strips, 0, len(strips), add, step % 2 == 1)
-    else:
-        for turn in range(gates):
-            first = units * (gates - 1 - turn if step % 2 else turn)
-            _multiply(
-                target, source, rows, strips, first + owned.start, first + owned.stop, add, step % 2 == 1
-            )
+    if len(owned) == units:  # the gates are neighbours, so a tile can span two
+        owned, gates = range(len(strips)), 1
+    factors = (
+        np.int64(a.ctypes.data),
+        a.strides[0] // 4,
+        rows,
+        np.int64(strips.ctypes.data),
+        strips.shape[1] - 1,
+    )
+    for turn in range(gates):
+        first = units * (gates - 1 - turn if step % 2 else turn) + owned.start
+        task = (
+            np.int64(out.ctypes.data),
+            out.strides[0] // 4,
+            *factors,
+            first,
+            len(owned),
+            np.int64(add),
+            step % 2,
+        )
+        call_c(by, (address_of(task),))
 
 
-@register_jitable(error_model="numpy", _nrt=False)
+def _least(a: Int, b: Int | int) -> Int:
+    return a.unless(Int(a.like(b)) < a, b)
+
+
+@routine
 def _multiply(
-    out: Any, a: Any, rows: int, strips: Array, first: int, last: int, add: bool, flip: bool
+    out: Floats,
+    out_row: Int,
+    a: Floats,
+    a_row: Int,
+    rows: Int,
+    strips: Floats,
+    depth: Int,
+    first: Int,
+    count: Int,
+    add: Int,
+    backwards: Int,
+    *,
+    integers: bool,
 ) -> None:
-    depth, width = strips.shape[1] - 1, SPANS[max(min(rows, ROWS), 1)]
-    tiles, groups = (rows + ROWS - 1) // ROWS, (last - first + width - 1) // width
-    height, taller = divmod(rows, max(tiles, 1))  # 7 rows are 4 + 3, since a tile of 1 would be slow
-    for block in range(0, tiles, BLOCK_TILES):
-        for k in range(0, depth, BLOCK_DEPTH):
-            for group in range(groups):
-                strip = first + width * (groups - 1 - group if flip else group)
-                for t in range(block, min(block + BLOCK_TILES, tiles)):
-                    row, size = t * height + min(t, taller), height + (t < taller)
-                    ahead = strip + (-width if flip else width) + t % COLUMNS
-                    here = (out[0] + row * out[1], out[1]), (a[0] + row * a[1], a[1])
-                    depths = k, min(k + BLOCK_DEPTH, depth)
-                    tile(size, here[0], here[1], strips, (strip, last - 1, ahead), depths, add or k > 0)
+    def weights(strip: Int, k: Int) -> Floats:
+        return strips + strip * (depth + 1) * LANES + k * LANES
+
+    def tile(top: Int, height: int, strip: Int, ahead: Int, start: Int) -> None:
+        """One block of the depth, for sums that stay in the registers. The last strip may be done twice."""
+        columns = [_least(strip + c, first + count - 1) for c in range(SPANS[height])]
+        biases = [Vector.zero().unless(start < 1, weights(c, depth).load()) for c in columns]
+        sums = [[Sum(bias) for bias in biases] for _ in range(height)]
+        targets = [out + (top + r) * out_row + c * LANES for r in range(height) for c in columns]
+        factors, sources = (
+            [a + (top + r) * a_row + start for r in range(height)],
+            [weights(c, start) for c in columns],
+        )
+        for target in targets:
+            target.prefetch()
+        for k in span(_least(depth - start, BLOCK_DEPTH)):
+            ws = [(source + k * LANES).load() for source in sources]
+            if height > 2:
+                (weights(ahead, start) + k * LANES).prefetch()
+            for row, factor in zip(sums, factors):
+                x = (factor + k).broadcast()
+                for total, w in zip(row, ws):
+                    total.total = add_products(total.total, x, w) if integers else total.total + x * w
+        totals = [total for row in sums for total in row]
+        for _ in span(_least(add + start, 1)):
+            for target, total in zip(targets, totals):
+                total.total = (
+                    add_words(total.total, target.load()) if integers else total.total + target.load()
+                )
+        for target, total in zip(targets, totals):
+            target.store(total.total)
+
+    for block in span((rows + (BLOCK_ROWS - 1)) // BLOCK_ROWS):
+        size = _least(rows - block * BLOCK_ROWS, BLOCK_ROWS)
+        # The rows are dealt out to the tiles in turn: 7 are 4 + 3, since a tile of 1 would be slow.
+        tiles = (size + (ROWS - 1)) // ROWS
+        taller_than = [_least(size - _least(size, tiles * height), tiles) for height in range(ROWS + 1)]
+        width = (size * 0 + COLUMNS).unless(size < 3, SPANS[2]).unless(size < 2, SPANS[1])
+        groups = (count + width - 1) // width
+        for part in span((depth + (BLOCK_DEPTH - 1)) // BLOCK_DEPTH):
+            for group in span(groups):
+                strip = first + width * (groups - 1 - group).unless(backwards < 1, group)
+                following, top = (strip - width).unless(backwards < 1, strip + width), block * BLOCK_ROWS
+                for height in range(ROWS, 0, -1):
+                    number = taller_than[height - 1] - taller_than[height]
+                    for t in span(number):
+                        tile(top + t * height, height, strip, following + t % COLUMNS, part * BLOCK_DEPTH)
+                    top += number * height

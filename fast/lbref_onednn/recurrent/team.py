@@ -5,6 +5,7 @@ out the units leaves each thread a part of the weights, which may fit in its cac
 for each other at every step. No sum is split either way, so the result is the same to the last bit.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lbref.backend import Call
@@ -13,8 +14,8 @@ from lbref.ops import Array
 from ..jit import Loop, helper, openmp
 from ..native import threads
 from ..simd import LANES, call_c
-from .instructions import COLUMNS
 from .rows import Rows
+from .strips import COLUMNS, multiplier
 
 #: A thread learns its number from the share of these tasks that it is dealt.
 TASKS = 1 << 30
@@ -24,13 +25,13 @@ CACHED_WEIGHTS, FEW_WEIGHTS = 1 << 17, 1 << 15
 ENOUGH_SAMPLES = 2 * LANES
 
 
-def launch(scan: Loop, rows: Rows, units: int, weights: int, *arguments: Any) -> Call:
+def launch(scan: Loop, rows: Rows, units: int, strips: Sequence[Array], *arguments: Any) -> Call:
     """Bind ``scan(start, stop, plan, *arguments)``, which must begin with ``join(start, stop, plan)``."""
-    batch = len(rows.samples)
+    batch, weights = len(rows.samples), sum(each.size for each in strips)
     for_the_cache = min(-(-weights // CACHED_WEIGHTS), -(-threads() * ENOUGH_SAMPLES // batch))
     for_idle_threads = threads() // batch if weights >= FEW_WEIGHTS else 1
     groups = min(max(for_the_cache, for_idle_threads), -(-units // (COLUMNS * LANES)))
-    plan = rows.starts, rows.work, groups, openmp("GOMP_barrier")
+    plan = rows.starts, rows.work, groups, openmp("GOMP_barrier"), multiplier(strips[0].dtype)
     work = len(rows.places) * weights // 32 if batch > 1 or groups > 1 else 0
     return scan.bind(TASKS, plan, *arguments, work=work)
 
@@ -43,11 +44,12 @@ class Member(NamedTuple):
     group: int  # its share of the units
     groups: int
     barrier: int
+    multiplier: int
 
 
 @helper
 def join(start: int, stop: int, plan: Any) -> Member:
-    starts, work, most, barrier = plan
+    starts, work, most, barrier, by = plan
     size = round(TASKS / (stop - start))
     number, groups = round(start * size / TASKS), min(most, size)
     while size % groups:
@@ -57,7 +59,7 @@ def join(start: int, stop: int, plan: Any) -> Member:
     for rank in range(len(work) - 1):  # equal numbers of rows, so fewer samples where they are long
         owner = (work[rank] + work[rank + 1]) * crews // (2 * work[-1] + 1)
         first, last = first + (owner < crew), last + (owner <= crew)
-    return Member(starts, len(work) - 1, first, last, number % groups, groups, barrier)
+    return Member(starts, len(work) - 1, first, last, number % groups, groups, barrier, by)
 
 
 @helper
