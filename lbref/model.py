@@ -60,6 +60,9 @@ class Model:
         self.engine = Engine(network, get_backend(backend), self._place(), int(seed), reuse_memory)
         #: The optimizer that was in the file, if this model was loaded from one.
         self.optimizer: Optimizer | None = None
+        #: From a prototext: its metrics, for ``fit`` and ``evaluate``, and what it held that was passed over.
+        self.metrics: dict[str, Layer] = {}
+        self.skipped: list[str] = []
         given = self.weights.matched({} if weights is None else weights)
         self.weights.update(given)
         for key, weight in network.weights.items():
@@ -130,6 +133,12 @@ class Model:
     def copy(self, **changes: Any) -> "Model":
         """An independent model with the same weights and step count. It takes ``Model``'s keywords."""
         return _rebuild(*self._ingredients(changes))
+
+    def save(self, path: Any, optimizer: Optimizer | None = None) -> None:
+        """Write a checkpoint, from which ``lb.load`` resumes exactly. Every rank must call it."""
+        from .formats import checkpoint
+
+        checkpoint.save(self, path, optimizer)
 
     def _ingredients(self, changes: Mapping[str, Any]) -> tuple[Any, ...]:
         network, engine = self.network, self.engine

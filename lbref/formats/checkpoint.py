@@ -1,0 +1,196 @@
+"""A checkpoint is one safetensors file: the arrays, and in its metadata the rest as JSON.
+
+The book's page on formats defines it. Every later release must read every earlier version.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from .. import layers
+from ..layers import Apply, Input, L2WeightRegularization, Layer, LayerTerm, Network, Part, Recurrent, Weight
+from ..layers.graph import blame
+from ..ops import Array
+from ..ops.base import Adopted, require, require_count
+from ..training.loop import require_optimizer
+from .contents import Contents, reading, weight_of
+from .disk import PathLike, regular_file, write_once
+from .records import LAYERS, Decoder, encode
+
+FORMAT, VERSION = "lbref", 1
+
+
+def save(model: Any, path: PathLike, optimizer: Any = None) -> None:
+    """Every rank must call it."""
+    engine, network, arrays = model.engine, model.network, dict[str, Array]()
+    with blame("optimizer"):
+        settings = optimizer and encode(require_optimizer(optimizer), arrays)
+    with engine.lock:
+        description = {
+            "dtype": network.dtype.name,
+            "precision": network.precision,
+            "int8": network.int8,
+            "seed": engine.seed,
+            "step_count": engine.step_count,
+            "epoch_count": engine.epoch_count,
+            "layers": [_record(network, x, arrays) for x in network.names if not isinstance(x, Part)],
+            "outputs": [network.names[layer] for layer in network.outputs],
+            "objective": [_term_record(network, term) for term in network.terms],
+            "frozen": sorted(engine.frozen),
+            "untrained": [key for key, weight in network.weights.items() if not weight.trainable],
+            "optimizer": settings,
+        }
+        arrays |= {f"weights/{key}": values for key, values in model.gather_weights().items()}
+        state = optimizer.state(model) if optimizer else {}
+        arrays |= {f"optimizer/{name}": values for name, values in state.items()}
+    write_once(model.comm, path, lambda: _serialize(description, arrays))
+
+
+def _record(network: Network, layer: Any, arrays: dict[str, Array]) -> dict[str, Any]:
+    kind, name = type(layer).__name__, network.names[layer]
+    with blame(name):
+        if kind not in LAYERS or type(layer) is not getattr(layers, kind):
+            raise TypeError(
+                f"a {kind} cannot be saved, because it is not one of lbref's layers. Use lb.Apply"
+            )
+        settings = {setting: encode(_setting(layer, setting), arrays) for setting in LAYERS[kind].split()}
+    own = None if network.uniform or layer.dtype is None else layer.dtype.name
+    return {
+        "name": name,
+        "type": kind,
+        "parents": [parent and network.names[parent] for parent in layer.operands],
+        "settings": settings,
+        "weights": [[own, network.keys[weight]] for own, weight in layer.weights.items()],
+        "dtype": "int64" if isinstance(layer, Input) and layer.integer else own,
+        "parallel_strategy": encode(layer.parallel_strategy, arrays),
+    }
+
+
+def _setting(layer: Any, name: str) -> Any:
+    op = getattr(layer, "op", None)
+    if isinstance(layer, Apply):
+        return layer.op.op if isinstance(op, Adopted) else op
+    if name == "num_neurons":
+        return layer.neurons  # what a hint layer came to
+    return getattr(op if hasattr(op, name) else layer, name)
+
+
+def _term_record(network: Network, term: Any) -> dict[str, Any]:
+    if isinstance(term, LayerTerm):
+        return {"layer": network.names[term.layer], "scale": float(term.scale)}
+    return {"l2": None if term.weights is None else list(term.weights), "scale": float(term.scale)}
+
+
+def _serialize(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
+    text = json.dumps(description, allow_nan=False)
+    arrays = {name: np.asarray(x, x.dtype.newbyteorder("<"), order="C") for name, x in arrays.items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "model": text,
+        "sha256": _digest(text, arrays),
+    }
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def _digest(text: str, arrays: Mapping[str, Array]) -> str:
+    """safetensors notices a file that is too short, but not a byte that has changed."""
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(arrays):
+        array = arrays[name]
+        digest.update(f"{name} {array.dtype.name} {'x'.join(map(str, array.shape))}\n".encode())
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def read(path: PathLike, classes: Iterable[Any] = ()) -> Contents:
+    text, arrays = _open(path)
+    with reading("the checkpoint"):
+        description, decode = json.loads(text), Decoder(arrays, classes)
+        untrained = set(description["untrained"])
+        weights = {key: weight_of(x, key not in untrained) for key, x in _under("weights/", arrays).items()}
+        made: dict[Any, Any] = {None: None}
+        for record in description["layers"]:
+            with blame(record["name"]):
+                layer = made[record["name"]] = _layer(record, made, weights, decode)
+            made |= {part.name: part for part in layer.parts.values()}
+        outputs = [made[name] for name in description["outputs"]]
+        terms = [
+            LayerTerm(made[term["layer"]], term["scale"])
+            if "layer" in term
+            else L2WeightRegularization(term["scale"], term["l2"] and tuple(term["l2"]))
+            for term in description["objective"]
+        ]
+        network = Network(
+            outputs, terms, description["dtype"], description["precision"], int8=description["int8"]
+        )
+        require(network.weights == weights, "its weights are not those of its layers")
+        optimizer = decode(description["optimizer"])
+        counts = {
+            key: require_count(key, description[key], 0) for key in ("seed", "step_count", "epoch_count")
+        }
+        state = None if optimizer is None else _under("optimizer/", arrays)
+        return Contents(
+            network, list(description["frozen"]), optimizer and require_optimizer(optimizer), state, **counts
+        )
+
+
+def _open(path: PathLike) -> tuple[str, dict[str, Array]]:
+    try:
+        with safetensors.safe_open(regular_file(path), "numpy") as file:
+            metadata = file.metadata() or {}
+            require(
+                metadata.get("format") == FORMAT, "it is a safetensors file, but not a checkpoint of lbref"
+            )
+            version = metadata.get("format_version")
+            newer = f"its format version is {version}, and this release reads up to {VERSION}: it needs a newer lbref"
+            require(version == str(VERSION), newer)
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(f"not a checkpoint, or a truncated or corrupt one ({error})") from None
+    text = metadata.get("model", "")
+    require(
+        metadata.get("sha256") == _digest(text, arrays), "the checkpoint is corrupt: its checksum is wrong"
+    )
+    return text, arrays
+
+
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def _layer(
+    record: Mapping[str, Any], made: Mapping[Any, Layer], weights: Mapping[str, Weight], decode: Decoder
+) -> Layer:
+    require(
+        record["type"] in LAYERS, f"the layer type {record['type']!r} is unknown to this release of lbref"
+    )
+    kind, settings = getattr(layers, record["type"]), decode.settings(record["settings"])
+    require(
+        set(settings) == set(LAYERS[record["type"]].split()), f"it has the wrong settings, {list(settings)}"
+    )
+    parents = [made[name] for name in record["parents"]]
+    if kind is Apply:
+        parents.insert(0, settings.pop("op"))
+    elif issubclass(kind, Recurrent):
+        require(settings["num_layers"] <= len(record["weights"]), "it has more layers than weights")
+        states = zip(("initial_hidden", "lengths", "initial_cell"), parents[1:], strict=True)
+        parents, settings = parents[:1], settings | {name: x for name, x in states if x is not None}
+    elif kind in (layers.SoftmaxCrossEntropy, layers.CategoricalAccuracy):
+        settings["lengths"] = parents.pop()
+    layer = kind(
+        *parents,
+        **settings,
+        name=record["name"],
+        weights={own: weights[key] for own, key in record["weights"]},
+        dtype=record["dtype"],
+        parallel_strategy=decode(record["parallel_strategy"]),
+    )
+    # A shared weight's key says which layer it belongs to.
+    layer.borrowed -= {own for own, key in record["weights"] if key == f"{layer.name}.{own}"}
+    return layer

@@ -1,0 +1,91 @@
+"""An ONNX graph under construction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ...layers import Layer, Network
+from ...ops import Array
+from ..contents import Names
+
+
+class Builder:
+    """Tensors are known by their names. ``add.Relu(x)`` appends a node and returns its output's name.
+
+    A node's input may also be None (absent), a float (a constant in the graph's dtype), or integers.
+    """
+
+    #: The layer that is being written, and its name.
+    layer: Any
+    name: str
+
+    def __init__(self, network: Network, weights: Mapping[str, Array], dtype: np.dtype) -> None:
+        self.network, self.weights, self.dtype = network, weights, dtype
+        self.real = helper.np_dtype_to_tensor_dtype(dtype)
+        self.names = Names(network.layers)
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: dict[str, Array] = {}
+        self.stored: dict[str, str] = {}
+        #: Each layer's output, with the batch first.
+        self.tensors: dict[Layer, str] = {}
+        self.inputs: list[Layer] = []
+
+    def __getattr__(self, operator: str) -> Any:
+        return lambda *inputs, **attributes: self.node(operator, 1, *inputs, **attributes)[0]
+
+    def node(self, operator: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """Append a node with ``count`` outputs."""
+        given = ["" if x is None else x if isinstance(x, str) else self.constant(x) for x in inputs]
+        while given and not given[-1]:
+            given.pop()
+        outputs = [self.names.fresh(f"{self.name}/{operator}") for _ in range(count)]
+        self.nodes.append(helper.make_node(operator, given, outputs, outputs[0], **attributes))
+        return outputs
+
+    def constant(self, value: Any, name: str | None = None) -> str:
+        value = np.asarray(value)
+        name = self.names.fresh(name or f"{self.name}/constant")
+        self.initializers[name] = value.astype(
+            self.dtype if value.dtype.kind == "f" else np.int64, copy=False
+        )
+        return name
+
+    def array(self, own: str) -> Array:
+        """The values of one of the layer's weights."""
+        return self.weights[self.network.keys[self.layer.weights[own]]]
+
+    def weight(self, own: str) -> str | None:
+        """One of the layer's weights, stored once however many layers share it. None if it has none such."""
+        if own not in self.layer.weights:
+            return None
+        key = self.network.keys[self.layer.weights[own]]
+        if key not in self.stored:
+            self.stored[key] = self.constant(self.weights[key], key)
+        return self.stored[key]
+
+    def size(self, x: str, axis: int) -> str:
+        return self.Shape(x, start=axis, end=axis + 1)
+
+    def for_each_sample(self, value: Any, dims: Any) -> str:
+        """``value`` broadcast to (N, *dims)."""
+        batch = self.size(self.tensors[self.inputs[0]], 0)
+        return self.Expand(value, self.Concat(batch, np.array(dims, int), axis=0))
+
+    def within(self, lengths: str, x: str) -> str:
+        """(N, T): which steps of the batch-first sequences ``x`` are not padding."""
+        steps = self.Range(0, self.Squeeze(self.size(x, 1)), 1)
+        return self.Less(steps, self.Unsqueeze(lengths, [1]))
+
+
+def pruned(nodes: Sequence[onnx.NodeProto], used: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that lead to the ``used`` tensors, and all that those read."""
+    kept = []
+    for node in reversed(nodes):
+        if used.intersection(node.output):
+            kept.append(node)
+            for reader in (node, *[inner for attribute in node.attribute for inner in attribute.g.node]):
+                used.update(filter(None, reader.input))
+    return kept[::-1], used

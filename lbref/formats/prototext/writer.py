@@ -1,0 +1,177 @@
+"""A network, its weights and an optimizer as one LBANN prototext."""
+
+import json
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+
+from ... import layers
+from ...layers import Layer, LayerTerm, Network, ParallelStrategy, Weight
+from ...layers.graph import blame
+from ...layers.strategy import AXES
+from ...ops import Array
+from ...ops.base import require
+from ...parallel.layout import layer_axes
+from ...training import SGD, Adam
+from ..contents import Names, supported
+from . import weights
+from .reader import LOSSES, OUTPUT_MARK
+from .schema import POOL, STRATEGY, message
+from .text import DIMS_COMMENT, MAX_BYTES
+from .write_layers import WRITERS, nonzero
+
+MAX_VALUES = MAX_BYTES // 32  # a number takes under 32 characters, so the file can be read back
+
+
+def write(
+    network: Network,
+    values: Mapping[str, Array],
+    frozen: Collection[str] = (),
+    strategy: ParallelStrategy | None = None,
+    optimizer: Any = None,
+    trained: bool = True,
+) -> str:
+    """``strategy`` is the default. Unless ``trained``, weights get their initializers in place of ``values``."""
+    supported(not network.precision and not network.int8, "LBANN has neither bfloat16 nor int8 arithmetic")
+    proto = message("LbannPB", optimizer=optimizer and _optimizer(optimizer))
+    out = Writer(network, proto.model, values, trained)
+    for layer in layers.ancestry([*network.outputs, *network.loss_layers]):
+        with blame(network.names[layer]):
+            out.write(layer, network.names[layer] in frozen, strategy)
+    for name in dict.fromkeys(map(network.name, network.outputs)):
+        require(name + OUTPUT_MARK not in network.layers, f"the layer name {name + OUTPUT_MARK!r} is needed")
+        proto.model.layer.add(name=name + OUTPUT_MARK, parents=[name], dummy={})
+    for term in network.terms:
+        out.write_term(term)
+    dims = json.dumps({name: layer.dims for name, layer in network.inputs.items()})
+    text = text_format.MessageToString(
+        proto, as_utf8=True, use_short_repeated_primitives=True, descriptor_pool=POOL
+    )
+    return f"{DIMS_COMMENT}{dims}\n{text}"
+
+
+def _optimizer(optimizer: Any) -> dict[str, Any]:
+    supported(
+        type(optimizer) in (SGD, Adam), f"LBANN's prototext has no optimizer {type(optimizer).__name__}"
+    )
+    supported(not callable(optimizer.learn_rate), "LBANN's optimizers take a number as their learn_rate")
+    for name in ("weight_decay", "clip_norm"):
+        supported(not getattr(optimizer, name), f"LBANN's optimizers have no {name}")
+    if type(optimizer) is SGD:
+        return {"sgd": {name: getattr(optimizer, name) for name in ("learn_rate", "momentum", "nesterov")}}
+    if not optimizer.eps_before_correction:
+        warnings.warn("LBANN's Adam adds eps before the bias correction", stacklevel=1)
+    names = "learn_rate", "beta1", "beta2", "eps", "adamw_weight_decay"
+    return {"adam": {name: getattr(optimizer, name) for name in names}}
+
+
+class Writer:
+    #: The layer of ours that is being written.
+    name: str
+
+    def __init__(self, network: Network, model: Any, values: Mapping[str, Array], trained: bool) -> None:
+        self.network, self.model, self.values, self.trained = network, model, values, trained
+        self.names, self.fields = Names(network.layers), Names(())
+        #: The name of the weights object that holds each group of our weights.
+        self.objects: dict[tuple[Weight, ...], str] = {}
+        self.size = 0
+
+    def add(self, kind: str, *parents: str, **fields: Any) -> str:
+        # LBANN drops an edge that is given twice, so a second one goes through an identity.
+        distinct = [self.add("identity", x) if x in parents[:i] else x for i, x in enumerate(parents)]
+        name = self.names.fresh(f"{self.name}_{kind}")
+        self.model.layer.add(name=name, parents=distinct, **{kind: fields})
+        return name
+
+    def write(self, layer: Layer, frozen: bool, default: ParallelStrategy | None) -> None:
+        self.name, first = self.network.names[layer], len(self.model.layer)
+        require(self.name.split() == [self.name], "LBANN's names cannot hold spaces")
+        supported(type(layer) in WRITERS, f"LBANN has no layer {type(layer).__name__}")
+        supported(not layer.batch_axis, "LBANN has no batch_axis")
+        WRITERS[type(layer)](self, layer, *[x and self.network.names[x] for x in layer.operands])
+        added = self.model.layer[first:]
+        added[-1].name = self.name
+        for proto in added:
+            if self.network.dtype_of(layer) == np.float64:
+                proto.datatype = "DOUBLE"
+            _place(proto, layer.parallel_strategy or _as_far_as_it_goes(default, layer), self.model)
+        if layer.weights:
+            owner = next(proto for proto in reversed(added) if not proto.HasField("reshape"))
+            owner.weights.extend(self._object(layer, keys) for keys in weights.objects(layer))
+            if frozen:
+                owner.freeze = True
+
+    def data_field(self, layer: Layer) -> str:
+        readers = [x for x in self.network.names if isinstance(x, LOSSES) and x.operands[1] is layer]
+        role = "responses" if readers and isinstance(readers[0], layers.MeanSquaredError) else "labels"
+        return self.fields.fresh(role if readers else "samples")
+
+    def transposed(self, layer: Layer) -> bool:
+        """A matrix that is tied to an embedding is stored as LBANN stores that."""
+        matrix = layer.weights.get("matrix")
+        return matrix is not None and any(x.weights.get("embeddings") is matrix for x in self.network.names)
+
+    def _object(self, layer: Layer, keys: tuple[str, ...]) -> str:
+        group = tuple(layer.weights[key] for key in keys)
+        if group in self.objects:
+            return self.objects[group]
+        apart = any(weight in other for weight in group for other in self.objects)
+        alike = len({weight.trainable for weight in group}) == 1
+        supported(alike and not apart, "in LBANN a scale and its bias are shared and trained only together")
+        name = self.objects[group] = "+".join(self.network.keys[weight] for weight in group)
+        double = self.network.dtype_of(layer) == np.float64
+        initializer = None if self.trained else weights.named_initializer(group)
+        if initializer is None:
+            arrays = [self.values[self.network.keys[weight]] for weight in group]
+            flat = weights.pack(arrays, weights.by_columns(keys[0], self.transposed(layer)))
+            self.size += flat.size
+            require(
+                self.size <= MAX_VALUES, f"over {MAX_VALUES:,} values are too many for text: use values=False"
+            )
+            initializer = {"value_initializer": {"values_d" if double else "values": flat.tolist()}}
+        optimizer = None if group[0].trainable else {"no_optimizer": dict[str, Any]()}
+        self.model.weights.add(
+            name=name, initializer=initializer, optimizer=optimizer, datatype="DOUBLE" if double else None
+        )
+        return name
+
+    def write_term(self, term: Any) -> None:
+        objective, scale = self.model.objective_function, nonzero(term.scale)
+        if isinstance(term, LayerTerm):
+            objective.layer_term.add(layer=self.network.names[term.layer], scale_factor=scale)
+        elif penalized := {self.network.weights[key] for key in self.network.penalized(term)}:
+            groups = [group for group in self.objects if penalized.intersection(group)]
+            supported(
+                all(map(penalized.issuperset, groups)), "in LBANN a scale and its bias have one penalty"
+            )
+            names = [self.objects[group] for group in groups] if len(groups) < len(self.objects) else []
+            objective.l2_weight_regularization.add(scale_factor=scale, weights=names)
+
+
+def _as_far_as_it_goes(default: ParallelStrategy | None, layer: Layer) -> ParallelStrategy | None:
+    """LBANN has no default strategy, so each layer gets the part of ours that it can use."""
+    if default is None:
+        return None
+    usable = layer_axes(layer)
+    unused = {f"{axis}_{what}": 0 for axis in AXES if axis not in usable for what in ("groups", "splits")}
+    unused |= {"sample_groups": 0, "sample_splits": 0}  # the ranks that are left over split samples anyway
+    return replace(default, **unused, replications=default.replications * ("filter" in usable))  # type: ignore[arg-type]
+
+
+def _place(proto: Any, strategy: ParallelStrategy | None, model: Any) -> None:
+    if strategy == ParallelStrategy(replications=1) and proto.HasField("fully_connected"):
+        proto.data_layout = "model_parallel"
+    elif strategy:
+        for name in STRATEGY:
+            if count := getattr(strategy, name):
+                setattr(proto.parallel_strategy, name, count)
+        if strategy.sub_branch_tag:
+            proto.parallel_strategy.grid_tag.value = strategy.sub_branch_tag
+        if strategy.collective_join:
+            model.subgraph_communication = "COLL"
+        if strategy.sub_branch_resource_percentage:
+            warnings.warn("LBANN's sub-grids are all of one size", stacklevel=1)
