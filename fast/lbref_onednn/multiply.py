@@ -1,79 +1,72 @@
-"""The matrix product under the convolution algorithms: a tile of sums that stays in the vector registers.
+"""The matrix product under the other algorithms: a tile of sums that stays in the vector registers.
 
     out[i, :] = sum over k of left[i, k] * right[k, :]
 
 For each k, a tile loads a few vectors of ``right``, and multiplies them by one entry from each of its rows of
-``left``. Entry (i, k) lies at ``rows[i] + depth[k]``, two tables of offsets. So ``left`` can be a matrix, its
-transpose, or the unfolded input of a convolution, which is never copied out.
+``left``. Entry (i, k) lies at ``rows[i] + depth[k]``, two tables of offsets. So i and k may each run over
+several axes of any view, such as the windows and the taps of a convolution, and nothing is copied out.
 """
 
 import functools
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from lbref.ops import Array
+from lbref.ops import Array, Shape
 
-from .passes import BARE, Epilogue
+from .passes import Epilogue
 from .simd import LANES, MASKS
 from .unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 
 #: For each width of a tile in vectors, its rows. The sums, the vectors and one factor fill the registers.
 TILE_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if MASKS else {1: 8, 2: 6}
 PANEL = max(TILE_ROWS) * LANES
-
-
-class Matrices(NamedTuple):
-    """Entry (b, i, j) is ``start[b * step + rows[i] + columns[j]]``, counted in memory from ``start``."""
-
-    start: Array
-    rows: Array
-    columns: Array
-    step: int = 0
-
-    @classmethod
-    def of(cls, array: Any) -> "Matrices":
-        """From a 3-d array."""
-        if isinstance(array, Matrices):
-            return array
-        step, down, across = (stride // array.itemsize for stride in array.strides)
-        return cls(array, _multiples(down, array.shape[1]), _multiples(across, array.shape[2]), step)
-
-
-@functools.lru_cache(1024)
-def _multiples(step: int, count: int) -> Array:
-    return step * np.arange(count, dtype=np.int64)
+LINE = 16  # floats in a cache line
 
 
 def multiply(
-    out: Array | Matrices,
-    left: Array | Matrices,
+    out: Array,
+    left: Array,
     right: Array,
     bias: Array | None = None,
     addend: Array | None = None,
     relu: bool = False,
+    diagonal: bool = False,
+    ahead: int = 0,
 ) -> list[Step]:
-    """The steps for ``out[b] = relu(left[b] @ right[b] + bias + addend[b])``, for each b in turn.
+    """The steps for ``out[b] = relu(left[b] @ right[b] + bias[b] + addend[b])``, for each b.
 
-    The columns of ``out`` and ``right`` are adjacent in memory. ``addend`` lies like ``out``, and may be it.
-    ``bias`` lies like a row of ``out``.
+    out: (B, *rows, columns).  left: (B, *rows, *depth).  right: (B, depth, columns).
+    Columns are adjacent in memory. ``addend`` lies like ``out``, and ``bias`` like its first row.
+    With ``diagonal``, column j takes its factors from j entries further on in ``left``.
+    What lies ``ahead`` entries after each row of ``right`` is fetched meanwhile.
     """
-    out, left = Matrices.of(out), Matrices.of(left)
     batches, depth, columns = right.shape
-    epilogue = Epilogue(bias is not None, addend is not None, relu)
+    rows, others = slice(1, out.ndim - 1), slice(out.ndim - 1, None)
+    out_rows, left_rows, left_depth = (
+        _offsets(array.shape[axes], array.strides[axes])
+        for array, axes in [(out, rows), (left, rows), (left, others)]
+    )
     whole, rest = divmod(columns, PANEL)
     return [
         _multiply(
-            *(out.start, out.rows, out.step, addend, bias),
-            *(left.start, left.rows, left.columns, left.step),
-            *(right, right.strides[1] // 4, right.strides[0] // 4),
-            *(batches, len(left.rows), depth, first, panels),
+            *(out, out_rows, out.strides[0] // 4, addend, bias),
+            *(left, left_rows, left_depth, left.strides[0] // 4),
+            *(right, right.strides[1] // 4, right.strides[0] // 4, ahead),
+            *(batches, len(out_rows), depth, first, panels),
             width=width,
-            epilogue=epilogue,
+            epilogue=Epilogue(bias is not None, addend is not None, relu),
+            diagonal=diagonal,
+            fetches=ahead != 0,
         )
         for first, panels, width in [(0, whole, PANEL), (whole * PANEL, 1, rest)]
         if panels and width
     ]
+
+
+@functools.lru_cache(1024)
+def _offsets(shape: Shape, strides: Shape) -> Array:
+    """Of each entry of a float32 view from its first, in entries."""
+    return np.ravel(sum(np.ix_(*[np.arange(size) * (stride // 4) for size, stride in zip(shape, strides)])))
 
 
 @routine
@@ -90,6 +83,7 @@ def _multiply(
     right: Floats,
     right_row: Int,
     right_step: Int,
+    ahead: Int,
     batches: Int,
     rows: Int,
     depth: Int,
@@ -97,37 +91,41 @@ def _multiply(
     panels: Int,
     *,
     width: int,
-    epilogue: Epilogue = BARE,
+    epilogue: Epilogue,
+    diagonal: bool,
+    fetches: bool,
 ) -> None:
     vectors = [(lane, width - lane) for lane in range(0, width, LANES)]
 
+    def load(start: Floats) -> list[Vector]:
+        return [(start + lane).load(count) for lane, count in vectors]
+
     def tile(b: Int, top: Int, height: int, column: Int) -> None:
-        start = [
-            (bias + (b * out_step + column) + lane).load(n) if epilogue.bias else Vector.zero()
-            for lane, n in vectors
-        ]
+        corner = b * out_step + column
+        start = load(bias + corner) if epilogue.bias else [Vector.zero()] * len(vectors)
         sums = [[Sum(value) for value in start] for _ in range(height)]
-        factors = [left + (b * left_step + left_rows[top + i]) for i in range(height)]
+        lines = [left + (b * left_step + left_rows[top + i] + column * int(diagonal)) for i in range(height)]
         panel = right + (b * right_step + column)
         for k in span(depth):
-            weights = [(panel + k * right_row + lane).load(n) for lane, n in vectors]
-            offset = left_depth[k]
-            for row, factor in zip(sums, factors):
-                value = (factor + offset).broadcast()
-                for total, weight in zip(row, weights):
-                    total.add(value * weight)
+            weights, offset = load(panel + k * right_row), left_depth[k]
+            for lane in range(0, width if fetches else 0, LINE):
+                (panel + k * right_row + ahead + lane).prefetch()
+            for row, line in zip(sums, lines):
+                factors = load(line + offset) if diagonal else [(line + offset).broadcast()] * len(row)
+                for total, factor, weight in zip(row, factors, weights):
+                    total.add(factor * weight)
         for i, row in enumerate(sums):
-            place = b * out_step + out_rows[top + i] + column
-            for total, (lane, n) in zip(row, vectors):
-                value = total.total + (addend + place + lane).load(n) if epilogue.add else total.total
-                (out + place + lane).store(value.relu() if epilogue.relu else value, n)
+            place = corner + out_rows[top + i]
+            for total, (lane, count) in zip(row, vectors):
+                if epilogue.add:
+                    total.add((addend + place + lane).load(count))
+                (out + place + lane).store(total.total.relu() if epilogue.relu else total.total, count)
 
     tallest = TILE_ROWS[len(vectors)]
     for b in span(batches):
         for panel in span(panels):
-            done = rows * 0
-            for height in (tallest, *[h for h in (4, 2, 1) if h < tallest]):
-                tiles = (rows - done) // height
-                for t in span(tiles):
-                    tile(b, done + t * height, height, first + panel * width)
-                done += tiles * height
+            left_over = rows
+            for height in (tallest, 4, 2, 1):
+                for t in span(left_over // height):
+                    tile(b, rows - left_over + t * height, height, first + panel * width)
+                left_over %= height

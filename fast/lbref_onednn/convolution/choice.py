@@ -1,9 +1,9 @@
 """Which algorithm takes each pass. By default that follows from the shapes alone, so that runs repeat."""
 
-import functools
 import itertools
+import re
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -13,22 +13,20 @@ from lbref.ops import Array
 from lbref.ops.window import Axis
 
 from .. import native
-from ..passes import BARE, Epilogue, Product, WeightGradient
+from ..passes import Epilogue
 from ..simd import LANES
 from .cost import Work, direct_cycles
 from .direct import DirectGradient, DirectProduct
 from .geometry import Geometry
 from .tiles import Cut, cut
 from .toom_cook import MOST_POINTS
-from .unfolded import UnfoldedAdjoint, UnfoldedGradient, UnfoldedProduct
+from .unfolded import UnfoldedGradient, UnfoldedProduct
 from .winograd import WinogradGradient, WinogradProduct
 
 #: Tiles that magnify rounding errors more than this would come too near to ``winograd.ERROR_BOUND``.
 ERROR_GROWTH = 32
 #: A transform of more points than this takes long to compile, and its values crowd the cache.
 POINTS = 216
-#: Winograd's algorithm must promise to take at most this share of the direct one's time.
-MARGIN = 0.9
 
 _measured = Recent(1024)
 
@@ -48,52 +46,48 @@ def _candidates(
     shape: Geometry, role: str, epilogue: Epilogue, training: bool, winograd: bool
 ) -> Iterator[Any]:
     """The passes that fit, the most promising first."""
-    adjoint = role == "adjoint"
-
-    def tiled(cuts: tuple[Cut, ...], work: Work) -> Any:
-        if work.gradient:
-            return WinogradGradient(shape, cuts, work)
-        return WinogradProduct(shape, cuts, work, epilogue, adjoint)
-
-    plain: list[Callable[[], Any]]
-    if role == "gradient":
-        plain = [lambda: DirectGradient(shape, epilogue.bias), lambda: UnfoldedGradient(shape)]
-    else:
-        unfolded = UnfoldedAdjoint if adjoint else UnfoldedProduct
-        plain = [lambda: DirectProduct(shape, epilogue, adjoint), lambda: unfolded(shape, epilogue)]
-    if _too_narrow_for_onednn(shape, role):
-        plain.reverse()
-    direct = MARGIN * direct_cycles(shape, adjoint) * (1.2 if role == "gradient" else 1)
+    adjoint, gradient = role == "adjoint", role == "gradient"
     works = [(Work.of(shape, cuts, role, training), cuts) for cuts in _tilings(shape, adjoint) if winograd]
-    tilings = sorted(
-        ((work.cycles(), functools.partial(tiled, cuts, work)) for work, cuts in works),
-        key=lambda pair: pair[0],
+    works.sort(key=lambda pair: pair[0].cycles())
+    tiled = (
+        WinogradGradient(shape, cuts, work)
+        if gradient
+        else WinogradProduct(shape, cuts, work, epilogue, adjoint)
+        for work, cuts in works[:3]
     )
-    for _, make in sorted(tilings[:3] + [(direct, make) for make in plain], key=lambda pair: pair[0]):
-        with suppress(Unsupported):
-            yield make()
+    if works and works[0][0].cycles() < direct_cycles(shape, role):
+        yield from tiled
+    plain = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
+    with suppress(Unsupported):
+        direct = DirectGradient(shape, epilogue.bias) if gradient else DirectProduct(shape, epilogue, adjoint)
+        plain.insert(0 if _suits_onednn(shape, role, direct.primitive.implementation) else 1, direct)
+    yield from plain
+    yield from tiled
 
 
-def _too_narrow_for_onednn(shape: Geometry, role: str) -> bool:
-    channels, filters = shape.channels // shape.groups, shape.filters // shape.groups
-    if role == "forward":
-        return channels < LANES and (filters > 1 or shape.groups == 1)
-    if role == "adjoint":
-        return shape.groups == 1 and channels < LANES <= filters and shape.batch > 1
-    return shape.groups == 1 and channels < 16
+def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
+    """Its own kernels are the faster where they fill their vectors. It serves the rest by general code."""
+    if 1 < shape.groups == shape.channels == shape.filters:
+        return "_dw" in implementation
+    if re.search(r"\bgemm|\bref", implementation):
+        return False
+    if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
+        return shape.channels > 256
+    narrowest = min(shape.channels, shape.filters) // shape.groups
+    return narrowest >= 2 * LANES or (role == "gradient" and shape.groups > 1 and narrowest % 4 == 0)
 
 
 def _tilings(shape: Geometry, adjoint: bool) -> Iterator[tuple[Cut, ...]]:
-    if shape.groups == 1:
+    if shape.groups == 1 and any(axis.kernel > axis.stride for axis in shape.window):
         for cuts in itertools.product(*[_cuts(axis, adjoint) for axis in shape.window]):
             if prod(c.error_growth for c in cuts) <= ERROR_GROWTH and prod(c.points for c in cuts) <= POINTS:
                 yield cuts
 
 
 def _cuts(axis: Axis, adjoint: bool) -> list[Cut]:
-    if axis.stride > min(axis.kernel, 2) or min(axis.stride, axis.dilation) > 1 or axis.kernel > 16:
-        return []
     taps = -(-axis.kernel // axis.stride)
+    if axis.stride > min(axis.kernel, 2) or min(axis.stride, axis.dilation) > 1 or taps >= MOST_POINTS:
+        return []
     sizes = [m for m in (4, 3, 2) if 1 < taps <= MOST_POINTS + 1 - m and axis.outputs > 1]
     return [cut(axis, m, adjoint) for m in sizes or [1]]
 

@@ -10,10 +10,10 @@ from .geometry import Geometry
 from .tiles import Cut
 
 #: Cycles for one vector at one point: to transform a tile, to transform the kernel (whose entries lie far
-#: apart), and to read a kernel that was transformed before, from the cache or from memory.
-TILE, KERNEL, CACHE, MEMORY = 2 + LANES / 5, 3 + LANES / 3, LANES / 4, LANES / 1.6
-#: A kernel of more floats than this is taken to come from memory.
-LARGE = 1 << 19
+#: apart), and to read a kernel that was transformed before.
+TILE, KERNEL, READ = 2 + LANES / 5, 3 + LANES / 3, LANES / 2.5
+#: A kernel of more floats than this is not worth its memory, if many tiles share the cost of making it.
+LARGE = 1 << 20
 
 
 def _vectors(channels: float) -> float:
@@ -25,10 +25,11 @@ def product_cycles(rows: float, depth: float, columns: float) -> float:
     return max(rows, 2) * (depth + 4) * _vectors(columns) / (1.8 if columns > LANES else 1.4)
 
 
-def direct_cycles(shape: Geometry, adjoint: bool) -> float:
-    depth, columns = (shape.filters, shape.channels) if adjoint else (shape.channels, shape.filters)
+def direct_cycles(shape: Geometry, role: str) -> float:
+    depth, columns = (shape.filters, shape.channels) if role == "adjoint" else (shape.channels, shape.filters)
     windows = shape.batch * prod(shape.window.outputs)
-    return product_cycles(windows, depth * shape.window.size, columns) + shape.kernel.size / LANES * CACHE
+    cycles = product_cycles(windows, depth * shape.window.size, columns) + shape.kernel.size / LANES * READ
+    return cycles * (1.1 if role == "gradient" else 0.95)
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,7 @@ class Work:
         rows, depth = -(-self.rows // down), -(-self.depth // deep)
         columns = min(-(-self.columns // (across * PANEL)) * PANEL, self.columns)
         tiles, channels = (depth, rows) if self.gradient else (rows, depth)
-        if self.gradient or not self.keeps_kernel or self.training:
-            kernel = KERNEL + CACHE * (deep > 1)
-        else:
-            kernel = MEMORY if self.large else CACHE
+        kernel = KERNEL + READ * (deep > 1) if self.training or not self.keeps_kernel else READ
         transforms = tiles * (1 + _vectors(channels) + _vectors(columns)) * TILE
         return self.points * (
             product_cycles(rows, depth, columns) + transforms + channels * _vectors(columns) * kernel

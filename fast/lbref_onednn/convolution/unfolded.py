@@ -1,200 +1,208 @@
-"""The three passes as the reference has them, Y = X W, dW = X^T dY and dX = dY W^T, with X the unfolded input.
+"""The three passes as matrix products with the unfolded input, which is only ever a view of a padded copy.
 
-X is never copied out. In a padded x, the entry under a tap lies at the window's offset plus the tap's, which
-is just how ``multiply`` finds its factors. That works as well for one channel as for many, where oneDNN's
-kernels want whole vectors of them.
+    y = unfolded(x) kernel        dkernel = unfolded(x)^T dy        dx = unfolded(dy) kernel^T
+
+That is as quick for a few channels as for many, and serves every geometry. With a stride, dx falls into
+phases: the positions ``first, first + stride, ...``, which all meet the same taps.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from math import prod
-from typing import Any
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from lbref.backend import Call, Spec
-from lbref.ops import Array
+from lbref.ops import Array, Shape
+from lbref.ops.window import Axis
 
 from .. import native
 from ..affine import add_rows
 from ..jit import loop
-from ..multiply import Matrices, multiply
+from ..multiply import multiply
 from ..passes import Epilogue, Product, WeightGradient, Workspace, blocks, deal
 from ..primitive import reorder
 from ..unrolled import Step, program
 from .geometry import Geometry
 
-TUNE: dict = {}
+Box = tuple[slice, ...]
+WINDOWS = 256  # in one product, at most
 
 
-def _sums(*offsets: Array) -> Array:
-    """Every sum of one offset from each list, the last list fastest."""
-    return np.ravel(sum(np.ix_(*offsets)))
+class Phase(NamedTuple):
+    """Along one axis: tap ``taps[j]`` of ``targets[i]`` reads source ``first + i * step + j * gap``."""
+
+    targets: range
+    taps: range
+    first: int
+    step: int
+    gap: int
+
+    @property
+    def corners(self) -> list[int]:
+        """The extremes of what it reads."""
+        last = self.first + (len(self.targets) - 1) * self.step
+        return [at + j * self.gap for at in (self.first, last) for j in (0, max(len(self.taps) - 1, 0))]
+
+
+def _phases(axis: Axis, adjoint: bool) -> list[Phase]:
+    s, d = axis.stride, axis.dilation
+    if not adjoint:
+        return [Phase(range(axis.outputs), range(axis.kernel), -axis.before, s, d)]
+    phases, period = [], s // gcd(s, d)
+    for q in range(min(s, axis.inputs)):
+        tap = next((j for j in range(axis.kernel) if (q + axis.before - j * d) % s == 0), axis.kernel)
+        first = (q + axis.before - tap * d) // s if tap < axis.kernel else 0
+        taps = range(tap, axis.kernel, period)
+        phases.append(Phase(range(q, axis.inputs, s), taps, first, 1, -d * period // s))
+    return phases
+
+
+def _slices(ranges: Sequence[range]) -> Box:
+    return tuple(slice(r.start, r.stop, r.step) for r in ranges)
+
+
+def _boxes(shape: Shape, threads: int) -> list[Box]:
+    """Boxes of up to ``WINDOWS`` entries, each of them a run in row-major order."""
+    most = min(WINDOWS, -(-prod(shape) // threads))
+    axis = next(i for i in range(len(shape)) if prod(shape[i + 1 :]) <= most)
+    runs = blocks(
+        shape[axis], most // prod(shape[axis + 1 :]), parts=1 if prod(shape[:axis]) > 1 else threads
+    )
+    outer = [[range(i, i + 1) for i in range(size)] for size in shape[:axis]]
+    return [_slices(box) for box in itertools.product(*outer, runs)]
 
 
 class Unfolding:
-    """Where X lies in a padded x, and how its rows, which are the windows, are cut into blocks."""
+    """The source of a pass, with as much padding as its windows reach into."""
 
-    def __init__(self, shape: Geometry, block: int, always_copied: bool = False) -> None:
-        self.shape, window = shape, shape.window
-        sizes = [axis.before + axis.inputs + max(axis.overhang, 0) for axis in window]
-        self.padded = Spec((shape.batch, shape.channels, *sizes), np.float32).channels_last()
-        self.copied = always_copied or self.padded.shape != shape.x.shape
-        self.sample, _, *steps = self.padded.strides
-        self.per_sample = prod(window.outputs)
-        together = min(-(-block // self.per_sample), shape.batch)
-        corners = [np.arange(a.outputs) * a.stride * step for a, step in zip(window, steps)]
-        self.corners = _sums(np.arange(together + 1) * self.sample, *corners)
-        self.taps = _sums(*[np.arange(a.kernel) * a.dilation * step for a, step in zip(window, steps)])
-        self.columns = _sums(self.taps, np.arange(shape.channels // shape.groups))
-        self.block = block
+    def __init__(self, shape: Geometry, adjoint: bool = False) -> None:
+        self.source = source = shape.y if adjoint else shape.x
+        along = [_phases(axis, adjoint) for axis in shape.window]
+        self.phases = list(itertools.product(*along))
+        reach = [[at for phase in phases for at in phase.corners] for phases in along]
+        self.before = [max(-min(corners), 0) for corners in reach]
+        sizes = [before + max(max(at) + 1, n) for before, at, n in zip(self.before, reach, source.shape[2:])]
+        self.padded = Spec((*source.shape[:2], *sizes), np.float32).channels_last()
+        self.spec = self.padded if self.padded.shape != source.shape else Spec((0,), np.float32)
+        #: With one channel and one filter in each group, a vector spans groups instead.
+        self.diagonal = shape.channels == shape.filters == shape.groups
+        self.groups = 1 if self.diagonal else shape.groups
+        self.depth = source.shape[1] // shape.groups
 
-    @property
-    def spec(self) -> Spec:
-        return self.padded if self.copied else Spec((0,), np.float32)
+    def pad(self, padded: Array, source: Array) -> tuple[Array, list[Call]]:
+        if not padded.size:
+            return source, []
+        lines = [a.ravel("K").reshape(len(a), *(1, 1, *a.shape[2:])[-3:-1], -1) for a in (padded, source)]
+        *outer, last = (0, 0, *self.before)[-3:]
+        rows, before = prod(lines[0].shape[:3]), (*outer, last * source.shape[1])
+        return padded, [_pad.bind(rows, *lines, before, work=padded.size)]
 
-    def rows(self, padded: Array, windows: range) -> tuple[Array, Array]:
-        """The sample in which these windows begin, and their offsets from there."""
-        sample, first = divmod(windows.start, self.per_sample)
-        return padded[sample], self.corners[first : first + len(windows)]
+    def unfolded(self, padded: Array, phase: Sequence[Phase]) -> Array:
+        """(groups, samples, *windows, *taps, channels of a group)."""
+        sample, _, *strides = (4 * stride for stride in self.padded.strides)
+        windows = [(len(axis.targets), axis.step * stride) for axis, stride in zip(phase, strides)]
+        taps = [(len(axis.taps), axis.gap * stride) for axis, stride in zip(phase, strides)]
+        axes = (self.groups, 4 * self.depth), (len(padded), sample), *windows, *taps, (self.depth, 4)
+        corner = [slice(axis.first + before, None) for axis, before in zip(phase, self.before)]
+        return as_strided(padded[:, :, *corner], *zip(*axes))
 
-    def blocks(self, threads: int) -> list[Sequence[range]]:
-        return deal(blocks(self.shape.batch * self.per_sample, self.block, 24, threads), threads)
+    def grouped(self, tensor: Array) -> Array:
+        """(samples, channels, *sizes) as (groups, samples, *sizes, channels of a group)."""
+        return np.moveaxis(tensor.reshape(len(tensor), self.groups, -1, *tensor.shape[2:]), (1, 2), (0, -1))
 
-    def pad(self, padded: Array, x: Array) -> tuple[Array, list[Call]]:
-        if not self.copied:
-            return x, []
-        target = _volume(padded)
-        rows = prod(target.shape[:3])
-        return padded, [_pad.bind(rows, _lines(target), _lines(_volume(x)), self.before, work=padded.size)]
-
-    @property
-    def before(self) -> tuple[int, ...]:
-        *outer, last = (0, 0, *[axis.before for axis in self.shape.window])[-3:]
-        return *outer, last * self.shape.channels
-
-    def by_group(self, tensor: Array) -> Array:
-        """y or the kernel as (groups, rows, filters of a group)."""
-        groups = self.shape.groups
-        return tensor.ravel("K").reshape(-1, groups, self.shape.filters // groups).swapaxes(0, 1)
+    def matrices(self, dense: Array) -> Array:
+        """A dense (..., channels) as (groups, rows, channels of a group)."""
+        channels = dense.shape[-1]
+        return dense.reshape(dense.size // channels, self.groups, channels // self.groups).swapaxes(0, 1)
 
 
 class UnfoldedProduct(Product):
-    name = "unfolded"
-    accumulates = True
+    """Forward; or with ``adjoint``, from y's side to x's."""
 
-    def __init__(self, shape: Geometry, epilogue: Epilogue) -> None:
-        self.unfolding, self.relu = Unfolding(shape, TUNE.get("B", 96)), epilogue.relu
-        self.shares, self.workspace = self.unfolding.blocks(native.threads()), Workspace(self.unfolding.spec)
+    name, accumulates = "unfolded", True
+
+    def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
+        self.shape, self.relu, self.threads = shape, epilogue.relu, native.threads()
+        self.unfolding = Unfolding(shape, adjoint)
+        self.workspace = Workspace(self.unfolding.spec)
         self.scratch = self.workspace.spec
+        if adjoint:  # for each phase, (*taps, filters of a group, channels)
+            taps = [[len(axis.taps) for axis in phase] for phase in self.unfolding.phases]
+            sizes = self.unfolding.depth, shape.channels
+            self.package = Workspace(*[Spec((*counts, *sizes), np.float32) for counts in taps])
+            self.packed = self.package.spec
+            self.key = tuple(tuple(axis.taps for axis in phase) for phase in self.unfolding.phases)
+
+    def pack(self, packed: Array, weights: Array) -> list[Call]:
+        kernel = weights.reshape(self.shape.groups, -1, *weights.shape[1:])  # (groups, f, c, *taps)
+        calls = []
+        for phase, matrix in zip(self.unfolding.phases, self.package.split(packed)):
+            if matrix.size:
+                taps = np.moveaxis(
+                    kernel[..., *_slices([axis.taps for axis in phase])], (1, 0, 2), (-3, -2, -1)
+                )
+                calls.append(reorder(matrix.reshape(taps.shape), taps))
+        return calls
 
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
         unfolding = self.unfolding
-        x, calls = unfolding.pad(*self.workspace.split(scratch), source)
-        kernel, y = unfolding.by_group(weights), unfolding.by_group(target)
-        addend = addend if addend is None else unfolding.by_group(addend)
-
-        def steps(windows: range) -> list[Step]:
-            rows = np.s_[:, windows.start : windows.stop]
-            unfolded = Matrices(*unfolding.rows(x, windows), unfolding.columns, x.shape[1] // len(y))
-            return multiply(
-                y[rows], unfolded, kernel, bias, addend if addend is None else addend[rows], self.relu
-            )
-
-        return [*calls, program([[step for each in share for step in steps(each)] for share in self.shares])]
-
-
-class UnfoldedAdjoint(Product):
-    """dX is added straight into a padded dx. Windows overlap, so each thread has whole samples."""
-
-    name = "unfolded"
-    accumulates = True
-
-    def __init__(self, shape: Geometry, epilogue: Epilogue) -> None:
-        self.unfolding, self.relu = Unfolding(shape, TUNE.get("B", 96), always_copied=True), epilogue.relu
-        self.shares = blocks(shape.batch, shape.batch, parts=native.threads())
-        self.workspace = Workspace(self.unfolding.spec)
-        self.scratch = self.workspace.spec
-        # W^T, whose columns are adjacent in dx for as long as the taps are.
-        self.packed = shape.kernel.ordered((0, *range(2, shape.kernel.ndim), 1))
-        last = shape.window[-1]
-        self.together = last.kernel if shape.groups == last.dilation == 1 else 1
-        self.key = self.name
-
-    def pack(self, packed: Array, weights: Array) -> list[Call]:
-        return [reorder(packed, weights)]
-
-    def bind(
-        self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
-    ) -> list[Call]:
-        unfolding, (dx,) = self.unfolding, self.workspace.split(scratch)
-        dy, runs = unfolding.by_group(source), unfolding.taps[:: self.together]
-        transposed = weights.ravel("K").reshape(len(dy), dy.shape[2], len(runs), -1)
-
-        def steps(samples: range) -> Iterator[Step]:
-            first = samples.start * unfolding.per_sample
-            for block in blocks(len(samples) * unfolding.per_sample, unfolding.block, 24):
-                windows = range(first + block.start, first + block.stop)
-                sample, rows = unfolding.rows(dx, windows)
-                # Neighbours overlap, and a sum that was just stored is slow to load in part: go down, not across.
-                order = np.argsort(np.array(windows) % unfolding.shape.window[-1].outputs, kind="stable")
-                rows, left = rows[order], Matrices.of(dy[:, windows.start : windows.stop])
-                left = left._replace(rows=left.rows[order])
-                for i, offset in enumerate(runs):
-                    start = sample.ravel("K")[offset:]
-                    out = Matrices(start, rows, rows, weights.shape[1])
-                    yield from multiply(out, left, transposed[:, :, i], addend=start)
-
-        result = _volume(target)
-        before = (*unfolding.before[:2], unfolding.shape.window[-1].before)
-        crop = result, _volume(dx), before, bias, addend if addend is None else _volume(addend), self.relu
-        return [
-            _clear.bind(len(dx), dx.ravel("K").reshape(len(dx), -1), work=dx.size),
-            program([list(steps(samples)) for samples in self.shares]),
-            _crop.bind(prod(result.shape[:3]), *crop, work=result.size),
-        ]
+        padded, calls = unfolding.pad(*self.workspace.split(scratch), source)
+        kernels = self.package.split(weights) if self.packed else [self.shape.kernel.stored(weights)]
+        products = []
+        for phase, kernel in zip(unfolding.phases, kernels):
+            left, right = unfolding.unfolded(padded, phase), unfolding.matrices(kernel)
+            own = np.s_[:, :, *_slices([axis.targets for axis in phase])]
+            out, base = (unfolding.grouped((target if a is None else a)[own]) for a in (target, addend))
+            boxes = _boxes(out.shape[1:-1], self.threads)
+            for i, box in enumerate(boxes):
+                added = None if addend is None else base[:, *box]
+                steps = multiply(
+                    out[:, *box], left[:, *box], right, bias, added, self.relu, unfolding.diagonal
+                )
+                products.append((i / len(boxes), steps))
+        products.sort(key=lambda pair: pair[0])  # the phases take turns, while their sources are in the cache
+        shares = [[step for _, steps in share for step in steps] for share in deal(products, self.threads)]
+        return [*calls, program(shares)]
 
 
 class UnfoldedGradient(WeightGradient):
+    """Each thread gets some of the windows, and a partial sum of the whole kernel."""
+
     name = "unfolded"
 
     def __init__(self, shape: Geometry) -> None:
-        self.unfolding = Unfolding(shape, TUNE.get("GB", 192))
-        self.shares = self.unfolding.blocks(native.threads())
-        self.workspace = Workspace(
-            self.unfolding.spec, Spec((len(self.shares), shape.kernel.size), np.float32)
-        )
+        self.shape, self.unfolding, threads = shape, Unfolding(shape), native.threads()
+        self.shares = deal(_boxes((shape.batch, *shape.window.outputs), threads), threads)
+        partial = Spec((len(self.shares), shape.kernel.size), np.float32)
+        self.workspace = Workspace(self.unfolding.spec, partial)
         self.scratch = self.workspace.spec
 
     def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
         unfolding, (padded, partial) = self.unfolding, self.workspace.split(scratch)
-        x, calls = unfolding.pad(padded, x)
-        dy = unfolding.by_group(dy)
+        padded, calls = unfolding.pad(padded, x)
+        unfolded, dy = unfolding.unfolded(padded, unfolding.phases[0]), self.shape.y.stored(dy)
+        windows = range(1, dy.ndim)
 
-        def steps(share: Sequence[range], total: Array) -> Iterator[Step]:
-            for i, windows in enumerate(share):
-                sample, corners = unfolding.rows(x, windows)
-                transposed = Matrices(sample, unfolding.columns, corners, x.shape[1] // len(dy))
-                yield from multiply(
-                    total, transposed, dy[:, windows.start : windows.stop], addend=total if i else None
-                )
+        def steps(share: Sequence[Box], memory: Array) -> Iterator[Step]:
+            total = unfolding.grouped(self.shape.kernel.view(memory.view(np.uint8)).swapaxes(0, 1))
+            total = np.moveaxis(total, 1, -2)  # (groups, *taps, channels, filters), as they lie
+            for i, box in enumerate(share):
+                left = np.moveaxis(unfolded[:, *box], windows, range(-len(windows), 0))
+                right, addend = unfolding.matrices(dy[box]), total if i else None
+                yield from multiply(total, left, right, addend=addend, diagonal=unfolding.diagonal)
 
-        shares = [list(steps(share, unfolding.by_group(row))) for share, row in zip(self.shares, partial)]
+        shares = [list(steps(*own)) for own in zip(self.shares, partial)]
         return [*calls, program(shares), *add_rows(dweights.ravel("K"), partial)]
-
-
-def _volume(tensor: Array) -> Array:
-    """(samples, depth, height, width, channels), whatever the number of spatial axes."""
-    return tensor.ravel("K").reshape(len(tensor), *(1, 1, *tensor.shape[2:])[-3:], tensor.shape[1])
-
-
-def _lines(volume: Array) -> Array:
-    return volume.reshape(*volume.shape[:3], -1)
 
 
 @loop
 def _pad(start: int, stop: int, padded: Array, x: Array, before: Any) -> None:
+    """Both are (samples, depth, height, width * channels)."""
     _, depth, height, _ = padded.shape
     for row in range(start, stop):
         n, d, h = row // (depth * height), row // height % depth, row % height
@@ -205,28 +213,3 @@ def _pad(start: int, stop: int, padded: Array, x: Array, before: Any) -> None:
             inside, values = line[before[2] :], x[n, d - before[0], h - before[1]]
             for i in range(len(values)):
                 inside[i] = values[i]
-
-
-@loop
-def _clear(start: int, stop: int, samples: Array) -> None:
-    for n in range(start, stop):
-        for i in range(samples.shape[1]):
-            samples[n, i] = 0
-
-
-@loop
-def _crop(
-    start: int, stop: int, x: Array, padded: Array, before: Any, bias: Any, addend: Any, relu: bool
-) -> None:
-    _, depth, height, width, channels = x.shape
-    for row in range(start, stop):
-        n, d, h = row // (depth * height), row // height % depth, row % height
-        inside = padded[n, d + before[0], h + before[1], before[2] :]
-        for w in range(width):
-            for c in range(channels):
-                value = inside[w, c]
-                if bias is not None:
-                    value += bias[c]
-                if addend is not None:
-                    value += addend[n, d, h, w, c]
-                x[n, d, h, w, c] = 0 if relu and value < 0 else value

@@ -19,7 +19,7 @@ from lbref.ops import Array
 
 from .. import native
 from ..affine import add_rows
-from ..multiply import PANEL, multiply
+from ..multiply import LINE, PANEL, multiply
 from ..passes import Epilogue, Product, WeightGradient, Workspace, blocks, deal
 from ..primitive import reorder
 from ..simd import LANES
@@ -31,7 +31,6 @@ from .transforms import Tiled
 
 #: The most that the algorithm adds to the rounding error, as a share of a tensor's largest entry.
 ERROR_BOUND = 2e-5
-LINE = 16  # floats in a cache line
 CACHED = 1 << 18  # about how many floats a thread should work on at a time
 WIDEST = 256  # columns in a block: the left operand is spread again for each block of them
 #: The kernel gradient is collected after this many blocks of tiles, so that no sum gets long.
@@ -66,7 +65,7 @@ class WinogradProduct(Product):
         self, shape: Geometry, cuts: Sequence[Cut], work: Work, epilogue: Epilogue, adjoint: bool
     ) -> None:
         self.name, self.cuts, self.relu, self.adjoint = _name(cuts), cuts, epilogue.relu, adjoint
-        self.keeps = work.keeps_kernel
+        self.keeps, self.streams = work.keeps_kernel, work.keeps_kernel and work.rows <= 96
         down, _, across = work.split(native.threads())
         if not self.keeps:  # the kernel is spread again for each block of rows
             rows, depth, columns = 256, 64, WIDEST
@@ -133,6 +132,8 @@ class WinogradProduct(Product):
         else:
             kernel = self._kernel(self.package.split(weights)[-1] if self.adjoint else weights)
 
+        ahead = self.right.spec.shape[-1] * self.streams  # the next point's matrix
+
         def steps(share: Any, lefts: Array, totals: Array, sink: Array, rights: Any = None) -> Iterator[Step]:
             held = None
             for rows, columns in itertools.product(*share):
@@ -147,7 +148,7 @@ class WinogradProduct(Product):
                     else:
                         right = self.right.view(rights, depth, columns)
                         yield from kernel.spread(right, depth, columns)
-                    yield from multiply(sums, left, right, addend=sums if depth.start else None)
+                    yield from multiply(sums, left, right, addend=sums if depth.start else None, ahead=ahead)
                 yield from targets.collect(sums, rows, columns, sink, bias, addend, self.relu)
 
         return [program([list(steps(*own)) for own in zip(self.shares, *self.workspace.split(scratch))])]
