@@ -50,6 +50,12 @@ def address_of(typing: Any, words: Any) -> Any:
     return types.int64(words), emit
 
 
+def stack_floats(count: int) -> unrolled.Floats:
+    """Scratch memory that belongs to the thread which runs a routine."""
+    memory = cgutils.alloca_once(unrolled._code, unrolled.VECTOR, count // LANES)
+    return unrolled.Floats(unrolled._code.bitcast(memory, unrolled.FLOAT.as_pointer()))
+
+
 def add_words(total: unrolled.Vector, term: unrolled.Vector) -> unrolled.Vector:
     """total + term, with the bits of each lane read as an int32."""
     code = unrolled._code

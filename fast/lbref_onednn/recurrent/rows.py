@@ -6,7 +6,6 @@ rows from first to last need know nothing of lengths or directions.
 Each row is padded with zeros to whole vectors.
 """
 
-import ctypes
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ from lbref.ops import Array
 
 from .. import native
 from ..jit import Loop, loop
-from ..simd import LANES, load, put, store, vector
-from .instructions import vectors
-from .strips import ROWS, multiplier, multiply
+from ..simd import LANES, call_c, load, put, store, vector
+from .instructions import address_of, vectors
+from .product import ROWS
+from .strips import located, multiplier, multiply
 
 
 class Factors(NamedTuple):
@@ -70,27 +70,14 @@ class Rows:
         tasks, work = len(out if by_rows else strips), (len(out) + ROWS) * strips.size // 32
         return _product.bind(tasks, multiplier(strips.dtype), factors, self.count, by_rows, work=work)
 
-    def outer(self, out: Array, a: Array, b: Array, add: bool) -> list[Call]:
-        """out = a.T @ b, the gradient of a matrix, by oneDNN's sgemm: it takes its sizes call by call.
-
-        ``a`` has axes (row, gate, unit). Padding between its gates makes for one product each.
-        """
-        count, dnnl = ctypes.c_int64.from_buffer(self.count), native.library()
-        parts = 1 if len(out) == a[0].size else a.shape[1]
-
-        def one(out: Array, a: Array) -> Call:
-            operands = [x for m in (a, b) for x in (m.ctypes, m.strides[0] // m.itemsize)]
-            arguments = b"T", b"N", *out.shape, count, 1.0, *operands, float(add), out.ctypes, out.shape[1]
-
-            def run() -> None:
-                if count.value:
-                    dnnl.dnnl_sgemm(*arguments)
-                elif not add:
-                    out.fill(0)
-
-            return run
-
-        return [one(part, a[:, gate:]) for gate, part in enumerate(np.split(out, parts))]
+    def outer(self, out: Array, a: Array, b: Array, scratch: Array) -> list[Call]:
+        """out = a.T @ b, the gradient of a matrix. ``scratch`` has room for ``b`` and one more row."""
+        strips = scratch.reshape(-1)[: b.size + b.shape[1]].reshape(-1, len(b) + 1, LANES)
+        a, by = a.reshape(len(a), -1), multiplier(np.float32, transposed=True)
+        return [
+            _cut.bind(len(b), strips, b, self.count, work=b.size),
+            _outer.bind(len(out) // LANES, by, out, a, strips, self.count, work=len(out) * b.size // 32),
+        ]
 
     def total(self, out: Array, a: Array) -> Call:
         """out = the sum of the rows of ``a``, the gradient of a bias."""
@@ -146,6 +133,21 @@ def _product(start: int, stop: int, by: int, factors: Factors, count: Array, by_
         multiply(by, out[first:], a[first:], last - first, strips, range(len(strips)), False, 0)
     else:
         multiply(by, out, a, rows, strips, range(start, stop), False, 0)
+
+
+@loop
+def _cut(start: int, stop: int, strips: Array, b: Array, count: Array) -> None:
+    for s in range(len(strips) if start == 0 < stop else 0):
+        store(strips, (s, len(b), 0), 0, LANES)
+    for row in range(start * count[0] // len(b), stop * count[0] // len(b)):
+        for s in range(len(strips)):
+            store(strips, (s, row, 0), load(b, (row, s * LANES), LANES), LANES)
+
+
+@loop
+def _outer(start: int, stop: int, by: int, out: Array, a: Array, strips: Array, count: Array) -> None:
+    factors = *located(out[start * LANES :]), *located(a[:, start * LANES :]), (stop - start) * LANES
+    call_c(by, (address_of((*factors, located(strips)[0], strips.shape[1], count[0], 0, len(strips), 0, 0)),))
 
 
 @loop

@@ -1,6 +1,7 @@
 """The kernel for any recurrent layer: one product for the input, one loop over time, one product per gradient."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -88,7 +89,12 @@ class Scan(RowKernel):
         if not problem.training:
             self.forward_scratch, self.saved, self.backward_scratch = self.states | self.saved, {}, {}
             return
-        self.backward_scratch |= self.states | {"dbias": table(self.op.num_gates, self.size)}
+        widest = max(self.features, self.size, self.width)
+        self.backward_scratch |= self.states | {
+            "dbias": table(self.op.num_gates, self.size),
+            "dmatrix": table(max(self.op.num_gates * padded(self.size), padded(self.width)), widest),
+            "cut": table(self.capacity + 1, widest),
+        }
         if not problem.seeded[0]:
             self.backward_scratch["dy"] = self.outputs[0]
         for name, block in self.blocks.items():
@@ -161,9 +167,9 @@ class Scan(RowKernel):
             self.launch(self.loops[1], rows, arrays, arrays["dy"]),
             *self.outer(rows, buffers, "input", gates, arrays["x"]),
             rows.total(dbias, gates),
-            *self.deliver(buffers, IH_BIAS, dbias),
+            *self.bias_gradient(buffers, IH_BIAS),
             *self.recurrent_gradients(rows, arrays, buffers),
-            *self.deliver(buffers, HH_BIAS, dbias),
+            *self.bias_gradient(buffers, HH_BIAS),
         ]
         if dx is not None:
             add = X in buffers.accumulate
@@ -179,15 +185,20 @@ class Scan(RowKernel):
         block = self.blocks[name]
         if (gradient := buffers.dinputs[block.matrix]) is None:
             return []
-        out = self.part(block, gradient).reshape(-1, gradient.shape[1])
-        return rows.outer(out, doutputs, inputs, block.matrix in buffers.accumulate)
+        shape = *doutputs.shape[1:], inputs.shape[1]
+        sums = buffers.scratch["dmatrix"].reshape(-1)[: prod(shape)].reshape(shape)
+        calls = rows.outer(sums.reshape(-1, shape[2]), doutputs, inputs, buffers.scratch["cut"])
+        return calls + self.deliver(buffers, block.matrix, self.part(block, gradient)[:, :, 0], sums)
 
-    def deliver(self, buffers: Buffers, position: int, dbias: Array) -> list[Call]:
-        move, target = (
-            self.backend.add if position in buffers.accumulate else self.backend.copy,
-            buffers.dinputs[position],
-        )
-        return [] if target is None else move(target.reshape(-1, self.size), dbias[:, : self.size])
+    def deliver(self, buffers: Buffers, position: int, target: Array, sums: Array) -> list[Call]:
+        """Bring a gradient home from a buffer with padding."""
+        move = self.backend.add if position in buffers.accumulate else self.backend.copy
+        return move(target, sums[tuple(map(slice, target.shape))])
+
+    def bias_gradient(self, buffers: Buffers, position: int) -> list[Call]:
+        if (gradient := buffers.dinputs[position]) is None:
+            return []
+        return self.deliver(buffers, position, gradient.reshape(-1, self.size), buffers.scratch["dbias"])
 
 
 @twins.of(ops.RNN)

@@ -14,8 +14,9 @@ from lbref.ops import Array
 from ..jit import Loop, helper, openmp
 from ..native import threads
 from ..simd import LANES, call_c
+from .product import COLUMNS
 from .rows import Rows
-from .strips import COLUMNS, multiplier
+from .strips import multiplier
 
 #: A thread learns its number from the share of these tasks that it is dealt.
 TASKS = 1 << 30
