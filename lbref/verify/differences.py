@@ -8,14 +8,18 @@ every function, so a disagreement is followed down a ladder of steps until they 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import isfinite
 from typing import NamedTuple
 
 import numpy as np
 
 from ..ops import Array
 from .report import FAIL, INCONCLUSIVE, PASS
+from .tolerance import EPS
 
 KINK = "kink"
+#: The relative tolerance for code that works in each dtype.
+RTOL = {"float64": 1e-6, "float32": 2e-3}
 
 
 @dataclass
@@ -27,9 +31,11 @@ class Point:
     outputs: Array  # all outputs that carry a gradient, end to end
     dy: Array
     evaluate: Callable[[str, Array], Array]  # the same outputs, with one input replaced
-    eps: float
-    rtol: float
+    dtype: str
     depth: int = 1  # how many ops lie between the inputs and the outputs
+
+    def __post_init__(self) -> None:
+        self.eps, self.rtol = EPS[self.dtype], RTOL[self.dtype]
 
     @cached_property
     def noise(self) -> float:
@@ -45,8 +51,10 @@ class Point:
 
 def typical(x: Array) -> float:
     """The size of a tensor's entries, which sets the size of the steps."""
-    finite = x[np.isfinite(x)]
-    return float(np.abs(finite).sum()) / max(finite.size, 1) or 1.0
+    total = float(np.abs(x).sum())
+    if not isfinite(total):  # padding may hold anything
+        return typical(x[np.abs(x) < 1e200])
+    return total / x.size if total else 1.0
 
 
 class Estimate(NamedTuple):
@@ -126,13 +134,13 @@ class Line:
         )
 
     def judge(self) -> Finding:
-        """Pass at the first step that agrees. Fail, or find a kink, only if two steps in a row say so."""
+        """Pass at the first smooth step that agrees. Fail, or find a kink, only if two in a row say so."""
         # Rounding excuses an error only while it is small beside the gradient, or beside all the others.
         excusable = max(100 * self.tolerance, 1e-3 * self.point.rtol * self.point.steepest / self.size)
         seen: list[Estimate] = []
         for now in self.ladder():
             bound = self.tolerance + min(self.point.noise / now.step, excusable)
-            if abs(now.slope - self.claimed) <= bound:
+            if abs(now.slope - self.claimed) <= bound and abs(now.right - now.left) <= 100 * bound:
                 return Finding(PASS, now.slope, bound)
             if seen and self._refutes(now, seen):
                 return Finding(FAIL, now.slope, bound)

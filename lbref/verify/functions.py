@@ -23,7 +23,7 @@ class Functions:
     ``NotImplementedError`` for those it does not cover. ``asarray`` turns NumPy arrays into what the
     functions take, such as ``cupy.asarray``.
 
-    If backward's first parameter is called ``saved``, ``cache`` or ``ctx``, the two work like an op's methods:
+    If backward's first parameter is ``saved``, ``cache`` or ``ctx``, the two work like an op's methods:
     ``forward(*inputs) -> (y, saved)`` and ``backward(saved, *dys)``.
     """
 
@@ -33,8 +33,15 @@ class Functions:
 
     @property
     def saves(self) -> bool:
-        first = self.backward and next(iter(inspect.signature(self.backward).parameters), None)
+        first = self.backward and next(iter(signature(self.backward).parameters), None)
         return first in ("saved", "cache", "ctx")
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # compiled functions, such as torch's, may not say what they take
+        return inspect.signature(lambda *inputs: None)
 
 
 def to_numpy(x: Any) -> Any:
@@ -55,10 +62,10 @@ def library_of(inputs: Sequence[Any]) -> Callable[[Any], Any] | None:
 
 
 class Subject:
-    """One face for an op, any object with an op's two methods, and plain functions. ``op`` is what it twins."""
+    """One face for an op, an object with an op's two methods, and plain functions. It may twin ``op``."""
 
     def __init__(self, code: Any, op: Op | None = None, asarray: Callable[[Any], Any] | None = None) -> None:
-        if isinstance(code, tuple | list) or inspect.isroutine(code):
+        if isinstance(code, tuple | list) or (callable(code) and not hasattr(code, "forward")):
             code = Functions(*as_tuple(code))
         if isinstance(code, type) or not callable(getattr(code, "forward", None)):
             raise TypeError(
@@ -75,13 +82,13 @@ class Subject:
         self.overwritten: set[tuple[str, str]] = set()
 
     def _given_op(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        takes_op = self.plain and "op" in inspect.signature(function).parameters
+        takes_op = self.plain and "op" in signature(function).parameters
         return partial(function, op=self.op) if takes_op and self.op else function
 
     def input_names(self, count: int) -> tuple[str, ...]:
         if isinstance(self.op or self.code, Op):
             return (self.op or self.code).input_names(count)
-        parameters = inspect.signature(self.code.forward).parameters.values()
+        parameters = signature(self.code.forward).parameters.values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         return tuple(names[i] if i < len(names) else f"x{i}" for i in range(count))
 
@@ -95,11 +102,10 @@ class Subject:
     def require_takes(self, inputs: Sequence[Any]) -> None:
         given = self.present(inputs)
         try:
-            inspect.signature(self._forward).bind(*given)
+            signature(self._forward).bind(*given)
         except TypeError:
-            raise Unsupported(
-                f"{self.name} does not take {', '.join(self.input_names(len(given)))}"
-            ) from None
+            names = ", ".join(self.input_names(len(given)))
+            raise Unsupported(f"{self.name} does not take {names}") from None
 
     def forward(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
         """The code's forward pass, on arrays of its own kind."""

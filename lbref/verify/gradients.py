@@ -21,30 +21,31 @@ METHODS = {
 FEW = 2000
 
 
-def chosen(values: dict[str, Array], wrt: Sequence[str] | None) -> dict[str, Array]:
+def chosen(values: dict[str, Array], wrt: Sequence[str] | None) -> list[str]:
     """The tensors that ``wrt`` names, or all."""
     names = list(values) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
     require(set(names) <= set(values), f"wrt must name some of {list(values)}, got {names}")
-    return {name: values[name] for name in names}
+    return names
 
 
 class Checker:
-    """Checks the gradients of ``function(values) -> Point``. ``held`` marks entries that are constants."""
+    """Checks the gradients ``names`` of ``function(values) -> Point``. ``held`` marks constant entries."""
 
     def __init__(
         self,
         function: Callable[[dict[str, Array]], Point],
         point: Point,
+        names: list[str],
         method: str,
         directions: int,
         rng: np.random.Generator,
         held: dict[str, Array],
     ) -> None:
         if method == "auto":
-            method = "entries" if sum(x.size for x in point.values.values()) <= FEW else "directions"
+            method = "entries" if sum(point.values[name].size for name in names) <= FEW else "directions"
         require(method in METHODS, f'method must be "auto" or one of {tuple(METHODS)}, got {method!r}')
         self.function, self.point, self.method, self.rng, self.held = function, point, method, rng, held
-        self.directions = require_count("directions", directions)
+        self.names, self.directions = names, require_count("directions", directions)
 
     def __str__(self) -> str:
         return f"{METHODS[self.method]}; relative tolerance {self.point.rtol:.0e}"
@@ -52,8 +53,11 @@ class Checker:
     @cached_property
     def nearby(self) -> Point:
         """A point close by, which is off every kink."""
-        values = self.point.values.items()
-        return self.function({k: x + typical(x) * self.rng.uniform(-0.01, 0.01, x.shape) for k, x in values})
+        values = dict(self.point.values)
+        for name in self.names:
+            x = values[name]
+            values[name] = np.asarray(x + typical(x) * self.rng.uniform(-0.01, 0.01, x.shape))
+        return self.function(values)
 
     def check(self, name: str) -> Check:
         gradient = self.point.gradients[name]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Backend
+from ..backend import Backend, Reference, Twins
 from ..layers import Tensor
 from ..model import Model
 from ..ops import Array
@@ -22,14 +22,21 @@ from ..schedule.schedule import lower_request
 from .differences import Point
 from .expected import is_real, widen
 from .gradients import Checker, chosen
-from .op_gradients import RTOL, check_op, flat, held_entries, unfit
+from .op_gradients import check_op, flat, held_entries, unfit
 from .report import Check, Report
-from .tolerance import EPS
 from .trials import crashed
 
 
-def in_float64(model: Model, backend: str | Backend = "reference", **changes: Any) -> Model:
-    return model.copy(dtype="float64", backend=backend, precision=None, uniform=True, **changes)
+class Definitions(Reference):
+    """The ops themselves, whatever twins a user has registered on the reference backend."""
+
+    twins = Twins()
+
+
+def in_float64(model: Model, backend: Backend | None = None, **changes: Any) -> Model:
+    return model.copy(
+        dtype="float64", backend=backend or Definitions(), precision=None, uniform=True, **changes
+    )
 
 
 def read(model: Model, request: Request, batch: Any) -> dict[str, Array]:
@@ -102,16 +109,7 @@ class ModelFunction:
             return self.outputs(both)
 
         gradients, dy = {name: gradients[name] for name in values}, flat([1.0, *self.dys.values()])
-        return Point(
-            values,
-            gradients,
-            self.outputs(known),
-            dy,
-            moved,
-            EPS["float64"],
-            RTOL["float64"],
-            len(self.nodes),
-        )
+        return Point(values, gradients, self.outputs(known), dy, moved, "float64", len(self.nodes))
 
     def held(self) -> dict[str, Array]:
         masks = {}
@@ -130,19 +128,20 @@ def check_model(
     directions: int,
     seed: int,
 ) -> Report:
-    function = ModelFunction(in_float64(model, backend or "reference"), batch, seed)
+    function = ModelFunction(in_float64(model, backend), batch, seed)
     report = Report("gradcheck model", kernel=f"{function.model.backend.name} in float64")
-    values = chosen({name: function.arrays[name] for name in function.variables}, wrt)
+    values = {name: function.arrays[name] for name in function.variables}
+    names = chosen(values, wrt)
     run = function.forward(values)  # a batch that is refused says nothing about gradients, so that raises
     try:
         point = function(values, run)
     except Exception as error:
         report.checks = [crashed("backward", error)]
         return report
-    checker = Checker(function, point, method, directions, function.rng, function.held())
+    checker = Checker(function, point, names, method, directions, function.rng, function.held())
     report.method = str(checker)
     with np.errstate(all="ignore"):
-        for name in values:
+        for name in names:
             check = replace(checker.check(name), name=name)
             if not check.passed and (reason := unfit(point, name)):
                 report.checks.append(reason)

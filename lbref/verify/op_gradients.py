@@ -10,16 +10,12 @@ from ..backend import Backend, Twin
 from ..ops import Array, Op
 from ..ops.base import prepare, require
 from . import explain
-from .differences import Point
+from .differences import RTOL, Point
 from .expected import is_real, upstream, variables
 from .functions import Subject, library_of, to_numpy
 from .gradients import Checker, chosen
 from .report import FAIL, INCONCLUSIVE, PASS, UNSUPPORTED, Check, Report
-from .tolerance import EPS
 from .trials import crashed, fallback, overwritten
-
-#: The relative tolerance for code that works in each dtype.
-RTOL = {"float64": 1e-6, "float32": 2e-3}
 
 
 def held_entries(op: Any, inputs: Sequence[Any]) -> dict[int, Array]:
@@ -84,7 +80,7 @@ class OpFunction:
         }
         dtype = self.dtype if all(ys[i].dtype == np.float64 for i in seeded) else "float32"
         outputs, dy = flat([ys[i] for i in seeded]), flat([self.dys[i] for i in seeded])
-        return Point(values, gradients, outputs, dy, evaluate, EPS[dtype], RTOL[dtype])
+        return Point(values, gradients, outputs, dy, evaluate, dtype)
 
 
 def _fits(gradient: Any, x: Array) -> bool:
@@ -156,7 +152,8 @@ def _check(
     op, subject = function.op, function.subject
     name = type(op).__name__ if isinstance(op, Op) else subject.name
     report = Report(f"gradcheck {name}", kernel=f"{'reference' if _ours(op) else 'user'}:{name}")
-    values = chosen(variables(op, function.names, function.inputs), wrt)
+    values = variables(op, function.names, function.inputs)
+    names = chosen(values, wrt)
     if not values or not getattr(op, "differentiable", True) or getattr(op, "precision", None):
         reason = "this op has no exact gradient" if values else "no input holds floating-point numbers"
         report.checks = [Check("gradients", UNSUPPORTED, note=reason)]
@@ -171,14 +168,14 @@ def _check(
     if isinstance(subject.code, Twin):
         report.kernel, report.checks = function.saved.kernel.label, fallback(function.saved.kernel)
     held = {function.names[i]: mask for i, mask in held_entries(op, function.inputs).items()}
-    checker, given = Checker(function, point, method, directions, function.rng, held), function.given
+    given = function.given
+    checker = Checker(function, point, names, method, directions, function.rng, held)
     report.method = str(checker)
     report.checks += overwritten(subject.overwritten)
-    for name, x in values.items():
-        if given[name] is not None and not _fits(given[name], x):
-            report.checks.append(
-                Check(f"d{name}", FAIL, note=f"has shape {given[name].shape}, not {x.shape}")
-            )
+    for name in names:
+        if given[name] is not None and not _fits(given[name], values[name]):
+            note = f"has shape {given[name].shape}, not {values[name].shape}"
+            report.checks.append(Check(f"d{name}", FAIL, note=note))
             continue
         check = checker.check(name)
         if not check.passed and (reason := unfit(point, name)):

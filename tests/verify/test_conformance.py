@@ -1,39 +1,83 @@
 """Every backend on every case. Listing a case in lbref/verify/cases is all it takes to be run here."""
 
-import os
+import contextlib
+import importlib
 
 import pytest
 
 from lbref import ops
-from lbref.backend import BackendUnavailable, get_backend
-from lbref.verify import records, verify
+from lbref.backend import BackendUnavailable, Problem, Spec, Twins, Unsupported, get_backend
+from lbref.backend.base import op_types
+from lbref.verify import records, select, verify
+from tests.conftest import available
 
 
 @pytest.mark.parametrize("record", sorted(records()))
 @pytest.mark.parametrize("backend", ["reference", "onednn", "cudnn"])
 def test_backend_agrees_with_the_float64_reference(backend, record):
-    try:
-        get_backend(backend)
-    except BackendUnavailable as reason:
-        if os.environ.get("CI") and backend != "cudnn":
-            raise
-        pytest.skip(str(reason))
+    if backend == "cudnn":
+        try:
+            get_backend(backend)
+        except BackendUnavailable as reason:
+            pytest.skip(str(reason))
     # Only cuDNN has float64 kernels of its own.
-    table = verify(backend, only=record, dtypes=["float32", "float64"] if backend == "cudnn" else ["float32"])
+    dtypes = ["float32", "float64"] if backend == "cudnn" else ["float32"]
+    table = verify(available(backend), only=record, dtypes=dtypes)
     assert not table.failures, table
     if not table.passed:
-        pytest.skip(f"{backend} has no twin of this op or fusion")
+        assert "+" in record, f"{backend} has no twin of {record}"  # only fusions are optional
 
 
 def test_every_op_has_a_record():
-    def concrete(kind):
-        return isinstance(kind, type) and issubclass(kind, ops.Op) and hasattr(kind, "forward")
+    for module in "bfloat16", "int8":
+        importlib.import_module(f"lbref.ops.{module}")
 
-    names = {name for name, kind in vars(ops).items() if concrete(kind)} - {"Chain", "Recurrent"}
+    def concrete(kind):
+        for subclass in kind.__subclasses__():
+            if "__dataclass_fields__" in vars(subclass) and hasattr(subclass, "forward"):
+                yield subclass
+            yield from concrete(subclass)
+
+    names = {kind.__name__ for kind in concrete(ops.Op) if kind.__module__.startswith("lbref.ops")}
     assert len(names) > 40
-    assert not names - {name for name, record in records().items() if record.cases}
+    assert names - {name for name, record in records().items() if record.cases} == {"Chain", "Recurrent"}
 
 
 def test_case_names_are_unique():
     ids = [case.id for record in records().values() for case in record.cases]
     assert sorted(ids) == sorted(set(ids))
+
+
+def test_some_case_reaches_every_onednn_twin(monkeypatch):
+    """A twin that no case is offered to, or that a preferred one always shadows, is never checked."""
+    twins, unreached = get_backend(available("onednn")).twins, set()
+
+    def watched(pattern, planner):
+        def plan(problem, backend):
+            unreached.discard((pattern, planner))
+            return planner(problem, backend)
+
+        unreached.add((pattern, planner))
+        return plan
+
+    table = {k: [(rank, ops, watched(ops, p)) for rank, ops, p in own] for k, own in twins._by_first.items()}
+    monkeypatch.setattr(twins, "_by_first", table)
+    assert len(unreached) > 50
+    for case in select():
+        specs = [x if x is None else Spec(x.shape, x.dtype) for x in case.draw("float32")]
+        with contextlib.suppress(Unsupported):
+            get_backend("onednn", **case.options).plan(Problem.of(case.op, specs, case.training))
+    assert not unreached
+
+
+def test_every_cudnn_twin_has_a_case():
+    """Planning takes a GPU, but matching does not."""
+    entries = [
+        entry for own in importlib.import_module("lbref_cudnn").twins._by_first.values() for entry in own
+    ]
+    kinds = {op_types(case.op) for case in select()}
+    assert len(entries) > 20
+    for _, pattern, planner in entries:
+        alone = Twins()
+        alone.of(*pattern)(planner)
+        assert any(any(alone.matching(types)) for types in kinds), pattern

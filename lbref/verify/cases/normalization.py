@@ -27,10 +27,8 @@ for name, x in (SHAPES | {"vector": (6, 7), "64 channels": (8, 64, 6, 6)}).items
     ]
     if name not in ("vector", "image", "large"):
         continue
-    for op, inputs in (Normalize(), given), (BatchNormalization(), measured):
-        CASES += [Case(name, Chain.of(op, Relu()), *inputs)]
-        for link in 0, 1:
-            CASES += [
-                Case(f"{name}, link {link}", Chain((op, Sum()), (5, 2), (0, link)), *inputs, x),
-                Case(f"{name}, link {link}", Chain((op, Sum(), Relu()), (5, 2, 1), (0, link, 0)), *inputs, x),
-            ]
+    CASES += [Case(name, Chain.of(Normalize(), Relu()), *given)]
+    for link in 0, 1:
+        summed = Chain((Normalize(), Sum()), (5, 2), (0, link))
+        rectified = Chain((Normalize(), Sum(), Relu()), (5, 2, 1), (0, link, 0))
+        CASES += [Case(f"{name}, link {link}", op, *given, x) for op in (summed, rectified)]

@@ -1,0 +1,232 @@
+"""Finite differences on users' own functions, and the ways in which a checker can mislead."""
+
+import ctypes
+import ctypes.util
+
+import numpy as np
+import pytest
+
+import lbref as lb
+from lbref import ops
+from lbref.verify import Functions
+
+METHODS = pytest.mark.parametrize("method", ["entries", "lbann", "directions"])
+
+
+def affine(x, w, b):
+    return np.tanh(x @ w + b)
+
+
+def affine_backward(dy, x, w, b):
+    da = dy * (1 - affine(x, w, b) ** 2)
+    return da @ w.T, x.T @ da, da.sum(axis=0)
+
+
+def spoiled(position, spoil):
+    def backward(dy, *inputs):
+        gradients = list(affine_backward(dy, *inputs))
+        gradients[position] = spoil(gradients[position])
+        return gradients
+
+    return backward
+
+
+@pytest.fixture
+def inputs(rng):
+    return [rng.standard_normal(shape) / 2 for shape in [(4, 3), (3, 5), (5,)]]
+
+
+def test_every_way_to_hand_over_code(inputs):
+    def forward(x, w, b):
+        return affine(x, w, b), (x, w, b)
+
+    def backward(saved, dy):
+        return affine_backward(dy, *saved)
+
+    class Unrelated:
+        def forward(self, x, w, b):
+            return forward(x, w, b)
+
+        def backward(self, kept, dy):
+            return backward(kept, dy)
+
+    for code in [affine, affine_backward], [(affine, affine_backward)], [forward, backward], [Unrelated()]:
+        report = lb.gradcheck(*code, *inputs)
+        assert report.passed
+        assert list(report.margins) == ["dx", "dw", "db"]
+
+
+@METHODS
+@pytest.mark.parametrize(
+    "spoil",
+    [np.zeros_like, np.negative, lambda g: 1.01 * g, lambda g: g * np.nan, lambda g: g[:-1], lambda g: None],
+    ids=["zeroed", "sign", "1%", "NaN", "shape", "missing"],
+)
+def test_only_the_spoiled_gradient_fails(inputs, spoil, method):
+    report = lb.gradcheck(affine, spoiled(2, spoil), *inputs, method=method)
+    assert [check.verdict for check in report] == ["pass", "pass", "fail"]
+    assert not report
+    with pytest.raises(AssertionError, match="db +fail"):
+        report.require()
+
+
+@METHODS
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
+def test_a_verdict_does_not_depend_on_units(scale, method, rng):
+    x = rng.standard_normal(7) / scale
+
+    def check(factor):
+        return lb.gradcheck(lambda x: x**3, lambda dy, x: factor * x**2 * dy, x, method=method).verdict
+
+    assert (check(3), check(3.003)) == ("pass", "fail")
+
+
+def test_one_wrong_entry_among_thousands_is_found_by_halving(rng):
+    def backward(dy, x):
+        dx = dy * np.cos(x)
+        dx[41, 17] *= 1.5
+        return dx
+
+    report = lb.gradcheck(np.sin, backward, rng.uniform(-1, 1, (100, 60)))
+    assert "random directions" in report.method
+    assert report.failures[0].index == (41, 17)
+
+
+def test_a_large_failure_is_repeated_from_a_file(rng, tmp_path, monkeypatch):
+    def double(x):
+        return 2 * x
+
+    def wrong_when_long(dy, x):
+        return dy * (2 if x.size < 700 else 3)
+
+    monkeypatch.chdir(tmp_path)
+    report = lb.gradcheck(double, wrong_when_long, rng.standard_normal(2800))
+    assert report.smallest == {"x": (700,)}
+    report.save("failure.npz")
+    scope = {"double": double, "wrong_when_long": wrong_when_long}
+    exec(report.reproducer, scope)
+    assert scope["report"].verdict == "fail"
+
+
+@METHODS
+@pytest.mark.parametrize("op", [ops.Relu(), ops.Pooling("max", 2)], ids=["relu", "ties"])
+def test_kinks_are_recognised(op, method):
+    report = lb.gradcheck(op, [[[0.0, 0.0, 1.0, 1.0, -1.0, 2.0]]], method=method)
+    assert report.passed
+    assert report["dx"].kinks
+    assert "kink" in str(report)
+
+
+@METHODS
+def test_a_kink_is_no_excuse(method):
+    report = lb.gradcheck(np.abs, lambda dy, x: 0.9 * np.sign(x) * dy, np.zeros(6), method=method)
+    assert report.verdict == "fail"
+
+
+@METHODS
+def test_a_sort_of_close_values_passes(method, rng):
+    def backward(dy, x):
+        return dy[np.argsort(np.argsort(x))]
+
+    lb.gradcheck(np.sort, backward, 1 + 1e-5 * rng.permutation(20), method=method).require()
+
+
+def test_a_jump_is_inconclusive():
+    report = lb.gradcheck(np.floor, lambda dy, x: 0 * dy, np.arange(4.0))
+    assert report.verdict == "inconclusive"
+    assert not report.passed
+
+
+def test_a_random_forward_is_inconclusive(rng):
+    report = lb.gradcheck(lambda x: x * rng.uniform(size=5), lambda dy, x: dy, np.ones(5))
+    assert report.verdict == "inconclusive"
+    assert "random" in str(report)
+
+
+def test_a_nan_in_forward_fails():
+    assert lb.gradcheck(np.sqrt, lambda dy, x: dy, [-1.0, 4.0]).verdict == "fail"
+
+
+@METHODS
+def test_batch_norm_is_given_a_random_upstream_gradient(method, rng):
+    """With all ones, dx would be 0."""
+
+    class NoInputGradient(ops.BatchNormalization):
+        def backward(self, saved, dy, *others):
+            dx, *rest = super().backward(saved, dy)
+            return 0 * dx, *rest
+
+    inputs = rng.standard_normal((4, 3, 2, 2)), np.ones(3), np.zeros(3), np.zeros(3), np.ones(3)
+    lb.gradcheck(ops.BatchNormalization(), *inputs, method=method).require()
+    report = lb.gradcheck(NoInputGradient(), *inputs, method=method)
+    assert [check.name for check in report.failures] == ["dx"]
+
+
+def test_what_has_no_gradient_is_unsupported_and_no_pass():
+    for report in lb.gradcheck(ops.ArgMax(), np.eye(3)), lb.gradcheck(np.sin, np.ones(3)):
+        assert report.verdict == "unsupported"
+        assert not report.passed
+
+
+def test_a_crash_in_backward_is_a_failure_and_the_inputs_survive(inputs):
+    def backward(dy, x, w, b):
+        x[...] = 0
+        raise IndexError("off the end")
+
+    before = [x.copy() for x in inputs]
+    report = lb.gradcheck(affine, backward, *inputs)
+    assert "raised IndexError at test_gradcheck.py" in report.failures[0].note
+    np.testing.assert_equal(inputs, before)
+
+
+def test_wrt_leaves_the_other_gradients_out(inputs):
+    assert lb.gradcheck(affine, spoiled(0, np.negative), *inputs, wrt=["w", "b"]).passed
+
+
+def test_functions_on_torch_tensors(torch):
+    def backward(dy, x):
+        return torch.autograd.functional.vjp(torch.erf, x, dy)[1]
+
+    def forward(x):
+        return torch.erf(x)
+
+    x = torch.linspace(-2, 2, 9, requires_grad=True)
+    lb.gradcheck(forward, backward, x).require()
+    lb.gradcheck(Functions(forward, backward, torch.asarray), np.linspace(-2, 2, 9)).require()
+    lb.gradcheck(torch.sin, lambda dy, x: dy * torch.cos(x), x).require()
+    assert lb.gradcheck(forward, lambda dy, x: 1.001 * backward(dy, x), x).verdict == "fail"
+
+
+@METHODS
+def test_c_that_works_in_float32(method):
+    sinf = ctypes.CDLL(ctypes.util.find_library("m")).sinf
+    sinf.argtypes, sinf.restype = [ctypes.c_float], ctypes.c_float
+
+    def check(factor, returns):
+        def forward(x):
+            return np.array([sinf(value) for value in x], returns)
+
+        return lb.gradcheck(
+            forward, lambda dy, x: factor * dy * np.cos(x), np.linspace(-1, 2, 9), method=method
+        )
+
+    assert check(1, "float32").passed
+    assert check(1.05, "float32").verdict == "fail"
+    assert check(1, "float64").verdict != "fail"  # it hides its precision, which is no bug in backward
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "error", "message"),
+    [
+        ((ops.Relu, np.ones(3)), {}, TypeError, "expected an op"),
+        ((ops.Relu(), np.ones(3)), {"method": "fast"}, ValueError, "method must be"),
+        ((ops.Relu(), np.ones(3)), {"directions": 0}, ValueError, "directions must be"),
+        ((ops.Relu(), np.ones(3)), {"wrt": ["w"]}, ValueError, "wrt must name"),
+        ((ops.Relu(), np.ones(3)), {"dtype": "int8"}, ValueError, "dtype must be"),
+        ((ops.Sum(), np.ones(3), np.ones(4)), {}, ValueError, "one shape"),
+        ((np.sin, np.multiply, [1j]), {}, TypeError, "real numbers"),
+    ],
+)
+def test_bad_arguments(arguments, keywords, error, message):
+    with pytest.raises(error, match=message):
+        lb.gradcheck(*arguments, **keywords)
