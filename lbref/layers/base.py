@@ -13,7 +13,7 @@ from ..ops import Array, Op, Shape
 from ..ops.base import require
 from .graph import Graph, Tensor, blame
 from .initializers import Fans, Initializer, as_initializer
-from .strategy import ParallelStrategy
+from .strategy import ParallelStrategy, with_layout
 
 Dims = tuple[int | None, ...]  # a sample's shape; None leaves an axis free
 
@@ -81,6 +81,8 @@ class Layer:
         the two. Another layer in place of the dict shares all of that layer's weights.
     parallel_strategy, dtype, backend
         Where they differ from the model's. Conversions are inserted.
+    data_layout
+        "model_parallel" is LBANN's name for a strategy with ``replications=1``.
     """
 
     #: The one op that a simple layer applies to its parents and then its weights.
@@ -105,6 +107,7 @@ class Layer:
         parallel_strategy: ParallelStrategy | Mapping[str, int] | None = None,
         dtype: Any = None,
         backend: Any = None,
+        data_layout: str = "data_parallel",
     ) -> None:
         if name is not None and (not isinstance(name, str) or not name):
             raise TypeError(f"a layer's name must be a non-empty string, got {name!r}")
@@ -121,7 +124,7 @@ class Layer:
             for operand in operands:
                 if not isinstance(operand, Layer | None):
                     raise TypeError(f"a parent must be a layer, got {type(operand).__name__}")
-            self.parallel_strategy = as_strategy(parallel_strategy)
+            self.parallel_strategy = with_layout(as_strategy(parallel_strategy), data_layout)
             self.dtype = None if dtype is None else real_dtype(dtype)
             self.setup()
             require(not self._given, f"it has weights {list(self.weights)}, not {list(self._given)}")

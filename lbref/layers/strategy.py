@@ -1,6 +1,6 @@
 """How a layer is to be split between ranks."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from ..ops.base import require, require_count
 
@@ -77,3 +77,12 @@ class ParallelStrategy:
 
     def __repr__(self) -> str:
         return f"ParallelStrategy({', '.join(f'{k}={v}' for k, v in vars(self).items() if v)})"
+
+
+def with_layout(strategy: ParallelStrategy | None, data_layout: str) -> ParallelStrategy | None:
+    layouts = ("data_parallel", "model_parallel")
+    require(data_layout in layouts, f"data_layout must be one of {layouts}, got {data_layout!r}")
+    if data_layout == "data_parallel":
+        return strategy
+    strategy = strategy or ParallelStrategy()
+    return replace(strategy, replications=strategy.replications or strategy.groups("sample"))

@@ -20,7 +20,8 @@ class Local:
 
     def __init__(self, values: Any, box: Sequence[slice], shape: Shape) -> None:
         self.values, self.shape = np.asarray(values), tuple(map(int, shape))
-        self.dtype, self.ndim, self.box = self.values.dtype, len(self.shape), self._box(box)
+        self.dtype, self.ndim = self.values.dtype, len(self.shape)
+        self.box = self._box(box)
         size = extent(self.box)
         require(
             self.values.shape == size, f"the box has shape {size}, but its values have {self.values.shape}"

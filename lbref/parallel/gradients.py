@@ -65,7 +65,9 @@ def sum_gradients(
     written = {slot: i for i, step in enumerate(steps) for slot in step.writes}
     # What backward never reaches is filled with zeros, by a step of no layer, and needs no adding up.
     reached = {key: slot for key, slot in gradients.items() if steps[written[slot]].layer}
-    inserted, waits, ready = defaultdict(list), [], 0
+    inserted: dict[int, list[Step]] = defaultdict(list)
+    waits: list[Step] = []
+    ready = 0
     for bucket in buckets(layout, rank, reached, 0 if at_once else BUCKET_SIZE):
         ready = max(ready, *map(written.__getitem__, bucket.slots))  # ranks must start them in one order
         if len(bucket.ranks) > 1:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
 from ..layers.strategy import AXES, ParallelStrategy
@@ -18,14 +18,14 @@ FEATURES = ("channel", "filter")
 
 
 def axes_of(ndim: int, whole: Collection[int] = ()) -> set[str]:
-    """The grid axes that can cut an array (N, C, *spatial), if the axes in ``whole`` must stay in one piece."""
+    """The grid axes that can cut an array (N, C, *spatial) whose axes in ``whole`` must stay whole."""
     there = {name: at % ndim for name, at in ARRAY_AXIS.items() if 0 <= at < ndim or 2 - ndim <= at < 0}
     return {name for name, at in there.items() if at not in whole}
 
 
 @dataclass(frozen=True)
 class Grid:
-    """``ranks``, out of a world of ``size``, as an array with ``groups[axis]`` ranks along each of ``AXES``."""
+    """``ranks``, of a world of ``size``, as an array with ``groups[axis]`` ranks along each of ``AXES``."""
 
     size: int
     ranks: range
@@ -69,7 +69,7 @@ class Grid:
 
     @cached_property
     def pieces(self) -> dict[int, dict[str, int]]:
-        """Which piece each rank has along each axis. Of the ranks that share a piece, only the first is here."""
+        """Each rank's piece along each axis. Of the ranks that share a piece, only the first is here."""
         pieces = {}
         for rank, place in zip(self.ranks, itertools.product(*[range(self.groups[axis]) for axis in AXES])):
             shared = {axis: divmod(i, self.groups[axis] // self.splits[axis]) for axis, i in zip(AXES, place)}
@@ -102,6 +102,7 @@ class Grid:
         """The grid axes that cut each axis of an activation."""
         return {i: [a for a in AXES if a in self.axes and ARRAY_AXIS[a] % ndim == i] for i in range(ndim)}
 
+    @lru_cache(maxsize=256)  # noqa: B019 (most layers have equal grids, and they are small)
     def activation(self, shape: Shape) -> Partition:
         """Every entry on one rank."""
         return self.cut(shape, self.cuts(len(shape)))
@@ -110,11 +111,11 @@ class Grid:
         """Every entry on every rank."""
         return Partition.copies(shape, self.ranks, self.size)
 
+    def __hash__(self) -> int:
+        return hash((self.size, self.ranks, *self.groups.values(), *self.splits.values()))
+
     def __str__(self) -> str:
-        pieces = [
-            f"{axis} {self.groups[axis]}{'' if self.splits[axis] == self.groups[axis] else f'/{self.splits[axis]}'}"
-            for axis in AXES
-            if axis in self.axes
-        ]
+        splits = {axis: f"/{count}" * (count < self.groups[axis]) for axis, count in self.splits.items()}
+        pieces = [f"{axis} {self.groups[axis]}{splits[axis]}" for axis in AXES if axis in self.axes]
         where = f" on ranks {self.ranks.start}:{self.ranks.stop}" if len(self.ranks) < self.size else ""
         return (" x ".join(pieces) or "whole") + where

@@ -33,7 +33,7 @@ def padding(window: Window, outputs: Box, inputs: Box) -> Box:
 
 
 def slabs(owned: Box, needs: Box) -> Iterator[Box]:
-    """The halo around ``owned``, as a box before and one after along each axis. Earlier ones have the corners."""
+    """The halo around ``owned``: a box before it and one after it along each axis, corners included."""
     for i, ((first, last), (start, stop)) in enumerate(zip(needs, owned)):
         yield (*owned[:i], (first, start), *needs[i + 1 :])
         yield (*owned[:i], (stop, last), *needs[i + 1 :])

@@ -60,7 +60,7 @@ class Mail:
         ]
 
     def unpack(self, results: Sequence[Any], own: Sequence[Any], accumulate: Collection[int]) -> list[Call]:
-        """Sum the pieces into ``results``. Those that this rank sends to itself come straight from ``own``."""
+        """Sum the pieces into ``results``. What this rank sends to itself comes straight from ``own``."""
         kept = (piece.of(own) for piece in self.route.sends if piece.peer == self.rank)
         values = {p: next(kept) if p.peer == self.rank else self.arrived[p] for p in self.route.receives}
         calls = []

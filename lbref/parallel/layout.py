@@ -2,14 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from math import prod
 from typing import Any
+
+import numpy as np
 
 from .. import layers, ops
 from ..layers import Layer, Network, ParallelStrategy, Part
+from ..layers.base import fill
 from ..layers.graph import blame
+from ..layers.strategy import AXES
 from ..ops import Shape
-from ..ops.base import array_axis, require
+from ..ops.base import array_axis, as_tuple, require
 from .grid import FEATURES, Grid, axes_of
 from .partition import Partition
 
@@ -17,7 +20,7 @@ from .partition import Partition
 SPLIT_ANYHOW = {
     *(ops.Convolution, ops.Deconvolution, ops.Pooling, ops.EntrywiseScaleBias, ops.ChannelwiseScaleBias),
     *(ops.Moments, ops.Normalize, ops.Identity, ops.StopGradient, ops.Slice, ops.Concatenation, ops.Cast),
-    *(ops.MeanSquaredError, ops.CrossEntropy),
+    *(ops.MeanSquaredError, ops.CrossEntropy, ops.Constant, ops.DropoutMask),
 }
 OVER_CLASSES = {ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.SoftmaxCrossEntropy, ops.CategoricalAccuracy}
 
@@ -40,6 +43,23 @@ def layer_axes(layer: Layer) -> set[str]:
     return op_axes(getattr(layer, "op", None), ndim, ragged=len(layer.parents) > 2)
 
 
+def mixes_samples(layer: Layer) -> bool:
+    """Whether a user's op gives a sample another result alone than in a batch, as a batch norm does."""
+    if not isinstance(layer, layers.Apply) or isinstance(layer.op, ops.Entrywise):
+        return False
+    rng, free = np.random.default_rng(0), max(parent.dims.count(None) for parent in (layer, *layer.parents))
+    size = layer.probes.get(min(free, 2), (0,))[0]
+    shapes = [((2, *fill(p.dims, size)), p.output_types[0][1]) for p in layer.parents]
+    batch = [rng.uniform(0.1, 0.9, shape).astype(dtype) for shape, dtype in shapes]
+    weights = [rng.uniform(0.1, 0.9, weight.shape) for weight in layer.weights.values()]
+    try:
+        with np.errstate(all="ignore"):
+            both, alone = (as_tuple(layer.op.compute(*[x[i:] for x in batch], *weights)[0]) for i in (0, 1))
+    except ValueError:  # it refuses a lone sample, or these values, so nothing shows that it can be split
+        return True
+    return not all(np.allclose(y[1:], other, 1e-9, 1e-12, equal_nan=True) for y, other in zip(both, alone))
+
+
 def shards(op: Any, grid: Grid, shape: Shape, channels: int) -> Partition:
     """The part of its kernel, matrix, or entrywise scale and bias that each rank needs for ``op``."""
     if type(op) is ops.EntrywiseScaleBias:
@@ -52,6 +72,7 @@ def shards(op: Any, grid: Grid, shape: Shape, channels: int) -> Partition:
     return grid.cut(shape, {0: [rows], 1: [columns]})
 
 
+#: Which of its weights a layer shards, when its channels or filters are split.
 SHARDED = {
     ops.Convolution: slice(1),
     ops.Deconvolution: slice(1),
@@ -100,22 +121,25 @@ class Layout:
             inherited = {self.tags[parent] for parent in layer.parents}
             stays = len(inherited) == 1 and not (own and own.enable_subgraph)
             self.tags[layer] = (own and own.sub_branch_tag) or (inherited.pop() if stays else 0)
+            ranks = self.sub_grids.get(self.tags[layer], self.world.ranks)
             if name not in self.grids and not isinstance(layer, Part):
                 with blame(name):
-                    self.grids[name] = self._grid(
-                        layer, self.sub_grids.get(self.tags[layer], range(self.size))
-                    )
+                    self.grids[name] = self._grid(layer, ranks)
 
     def _grid(self, layer: Layer, ranks: range) -> Grid:
         own, usable = self.strategy(layer), layer_axes(layer)
+        if mixes_samples(layer):
+            cuts = own and any(own.splits(axis) > 1 for axis in AXES)
+            require(not cuts, "its op mixes samples, so it cannot be split")
+            own = ParallelStrategy(sample_groups=len(ranks), sample_splits=1)
         if own is None:
             try:
                 return Grid.of(self.default, self.size, ranks).keeping(usable)
             except ValueError:  # the default does not fit this sub-grid
                 return Grid.of(ParallelStrategy(), self.size, ranks)
         grid = Grid.of(own, self.size, ranks)
-        asked = grid.axes | {axis for axis in grid.groups if own.groups(axis) > 1}
-        cannot, can = (" or ".join(a for a in grid.groups if a in axes) for axes in (asked - usable, usable))
+        asked = grid.axes | {axis for axis in AXES if own.groups(axis) > 1}
+        cannot, can = (" or ".join(a for a in AXES if a in axes) for axes in (asked - usable, usable))
         require(asked <= usable, f"it cannot be split by {cannot}, only by {can}")
         return grid
 
@@ -129,16 +153,6 @@ class Layout:
     def joins_collectively(self, name: str) -> bool:
         layer = self.network.layers.get(name)
         return ((layer and self.strategy(layer)) or self.default).collective_join
-
-    def statistics_group(self, name: str) -> int:
-        """How many neighbouring ranks share a batch norm's statistics."""
-        grid = self.grids[name]
-        size = getattr(self.network.layers.get(name), "statistics_group_size", None) or len(grid.ranks)
-        across = prod(grid.groups[axis] for axis in FEATURES)
-        require(
-            size % across == 0, f"statistics_group_size={size} must be a multiple of {across} channel groups"
-        )
-        return min(size, len(grid.ranks))
 
 
 def sub_grids(strategies: Iterable[ParallelStrategy], size: int) -> dict[int, range]:

@@ -39,7 +39,7 @@ class Idle(Op):
 class AddBorders(Op):
     """y = x, plus each border at its box of x. A box of None goes with an empty border.
 
-    A convolution is linear: that of a block with its halo is that of the block plus those of the halo's parts.
+    Convolution is linear: that of a block with its halo is that of the block plus that of the halo.
     """
 
     boxes: tuple[Box | None, ...]

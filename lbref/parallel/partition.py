@@ -93,12 +93,15 @@ class Partition:
         return holders
 
     def supplies(self, source: int, dest: int) -> bool:
-        """Whether ``dest`` turns to ``source`` for that rank's box: every term is needed, but only one copy."""
+        """Whether ``dest`` turns to ``source`` for that rank's box. It needs every term, but one copy."""
         if self.partial:
             return True
         box = self.boxes[source]
         holders = self.holders[box]
         return source == (dest if self.boxes[dest] == box else holders[dest % len(holders)])
+
+    def is_cut(self, axis: int) -> bool:
+        return any(box and box[axis] != (0, self.shape[axis]) for box in self.boxes)
 
     def counts(self, rank: int) -> bool:
         """Whether ``rank`` has a box, and is the first with it. Over such ranks, each entry comes up once."""

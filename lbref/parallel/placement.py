@@ -20,12 +20,13 @@ from .layout import Layout
 from .partition import Partition
 
 
-def place(network: Network, comm: Communicator, strategy: ParallelStrategy | None) -> "Distributed":
+def place(network: Network, comm: Communicator, strategy: ParallelStrategy | None) -> Placement:
     if not isinstance(comm, Communicator):
         raise TypeError(
             f"comm must come from lb.Cluster, lb.simulate or lb.world(), got {type(comm).__name__}"
         )
-    return Distributed(Layout(network, comm.size, strategy), comm.rank, comm)
+    layout = Layout(network, comm.size, strategy)  # which checks the strategies, even for one rank
+    return Distributed(layout, comm.rank, comm) if comm.size > 1 else Placement()
 
 
 class Distributed(Placement):

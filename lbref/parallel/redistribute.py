@@ -1,4 +1,4 @@
-"""The one op that communicates. It is linear, so its backward pass is its adjoint: the same messages, reversed."""
+"""The one op that communicates. It is linear, so backward is its adjoint: the same messages, reversed."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A rank's pieces, those for itself included. Two ranks list the pieces between them in the same order."""
+    """A rank's pieces, those for itself included. Two ranks list those between them in the same order."""
 
     sends: list[Piece]
     receives: list[Piece]
@@ -62,7 +62,7 @@ class Redistribute(Op):
     backward_needs = ()
 
     def on(self, comm: Communicator) -> "Redistribute":
-        """This op with a communicator, for every rank to call ``forward`` and ``backward`` on plain arrays."""
+        """This op with a communicator, for all ranks to call ``forward`` and ``backward`` on arrays."""
         return replace(self, rank=comm.rank, comm=comm)
 
     def forward(self, *x: Array) -> tuple[tuple[Array, ...], None]:

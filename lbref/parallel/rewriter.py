@@ -7,7 +7,7 @@ from ..layers import Graph, Node, Tensor
 from ..ops import Op
 from ..ops.base import describe_outputs
 from .grid import Grid
-from .layout import Layout
+from .layout import Layout, op_axes
 from .local import Idle
 from .partition import Partition
 from .redistribute import Redistribute
@@ -39,6 +39,10 @@ class Rewriter:
     def nodes(self) -> list[Node]:
         return [node for run in self._runs for node in run]
 
+    def cut(self, op: Any, x: Tensor, ragged: bool = False) -> Partition:
+        """A tensor of the whole graph, cut along those axes of the grid that ``op`` allows."""
+        return self.grid.keeping(op_axes(op, len(x.shape), ragged)).activation(x.shape)
+
     def part(self, name: str, dtype: Any, partition: Partition) -> Tensor:
         return Tensor(name, partition.local_shape(self.rank), dtype, partition)
 
@@ -51,12 +55,12 @@ class Rewriter:
         self, op: Op, inputs: Sequence[Any], partitions: Sequence[Any], dtypes: Sequence[Any], run: Any = None
     ) -> tuple[Tensor, ...]:
         """Add a node. An output whose partition is None is this rank's own affair."""
-        shapes = [None] * len(partitions) if all(partitions) else [s for s, _ in describe_outputs(op, inputs)]
         name, self._count = f"{self.node.layer}:{self._count}", self._count + 1
-        names = [f"{name}.{i}" if i else name for i in range(len(partitions))]
         outputs = tuple(
-            self.part(name, dtype, partition) if partition else Tensor(name, shape, dtype)
-            for name, shape, dtype, partition in zip(names, shapes, dtypes, partitions)
+            self.part(f"{name}.{i}" if i else name, dtype, partition)
+            if partition
+            else Tensor(name, *describe_outputs(op, inputs)[i])
+            for i, (dtype, partition) in enumerate(zip(dtypes, partitions))
         )
         if run is None:
             self._runs.append(run := [])
@@ -88,7 +92,7 @@ class Rewriter:
         if x is None or x.partition.serves(wanted):
             return x
         if (x, wanted) not in self._fetched:
-            # A sub-grid gets its input the moment that exists. Later, the senders would be busy with a branch.
+            # A sub-grid gets its input as soon as that exists: later, the senders are busy with a branch.
             run, ranks = self._made.get(x, (self._runs[0], None))
             early = len(self.grid.ranks) < self.grid.size and ranks != self.grid.ranks
             purpose = "reduce" if x.partition.partial else purpose

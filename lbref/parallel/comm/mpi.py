@@ -29,6 +29,8 @@ class MPITransport:
         self.cuda_aware = cuda_aware
         # MPI moves data only while it is called, so a rank with a core of its own keeps calling.
         self.spin_seconds = 0.002 if crowded else 0.1
+        # At first it does not even yield, since any other process would then keep the core for milliseconds.
+        self.busy_seconds = 0 if crowded else 0.001
         # Copies, so that nothing here meets the messages of a user who also calls mpi4py.
         self.letters, self.buffers = comm.Dup(), comm.Dup()
         self.tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) + 1
@@ -108,6 +110,8 @@ class MPITransport:
             time.sleep(0.001)
 
     def idle(self, waited: float) -> None:
+        if waited < self.busy_seconds:
+            return
         if waited < self.spin_seconds:
             os.sched_yield()
         else:

@@ -1,0 +1,58 @@
+"""The rules for batch normalization, whose statistics come from the whole batch however that is split."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from .. import ops
+from ..layers import Tensor
+from ..ops.base import require
+from ..ops.normalization import bessel, count_per_channel
+from .grid import FEATURES
+from .local import MergeMoments, StackMoments
+from .partition import Box, Partition
+from .rewriter import Rewriter
+
+
+def moments(own: Rewriter, op: ops.Moments) -> Sequence[Tensor]:
+    """Each rank's moments are a row of a table. A group of ranks shares its rows, and each merges them."""
+    grid, owned = own.grid, own.cut(op, own.node.inputs[0])
+    width = prod(grid.groups[axis] for axis in FEATURES)  # this many ranks fill one row, side by side
+    height, channels = len(grid.ranks) // width, owned.shape[1]
+    group = getattr(own.layout.network.layers.get(own.node.layer), "statistics_group_size", None)
+    group = min(group or len(grid.ranks), len(grid.ranks))
+    require(group % width == 0, f"statistics_group_size={group} must be a multiple of {width} channel groups")
+
+    filled: list[Box | None] = [None] * grid.size
+    shared: list[Box | None] = [None] * grid.size
+    counts = [0] * height
+    for i, rank in enumerate(grid.ranks):
+        row, first = i // width, i // group * group // width
+        shared[rank] = (first, min(first + group // width, height)), (0, 2), (0, channels)
+        if box := owned.boxes[rank]:
+            filled[rank] = (row, row + 1), (0, 2), box[1]
+            counts[row] = count_per_channel(owned.local_shape(rank))
+    rows, table = (Partition((height, 2, channels), tuple(boxes)) for boxes in (filled, shared))
+    merge = MergeMoments(tuple(counts[table.region(own.rank)[0]]))
+    if group < len(grid.ranks):
+        count, members = sum(merge.counts), len(merge.counts) * width
+        own.statistics[own.node.layer] = count, count / max(sum(counts) * members, 1)
+
+    own.batchless.update(own.node.outputs)
+    part, vector = owned.map((channels,), lambda box: box[1:2]), grid.copies((channels,))
+    (mine,) = own.compute(StackMoments(), own.compute(op, [own.input(0, owned)], part, part), rows)
+    return own.compute(merge, [own.fetch(mine, table, "moments")], vector, vector)
+
+
+def with_moments(own: Rewriter, op: Any) -> Sequence[Tensor]:
+    """Where groups of ranks have moments of their own, the running statistics are the mean of the groups'."""
+    vector = own.grid.copies(own.node.outputs[0].shape)
+    count, share = own.statistics.get(own.node.layer, (0, None))
+    if share is not None and op.correction != 1:
+        op = replace(op, correction=bessel(count))
+    inputs = [own.input(i, vector) for i in range(len(own.node.inputs))]
+    outputs = own.compute(op, inputs, *[vector] * len(own.node.outputs))
+    if share is None or isinstance(op, ops.CorrectVariance):
+        return outputs
+    return [own.compute(ops.Scale(share), [y], replace(vector, partial=True))[0] for y in outputs]

@@ -1,0 +1,29 @@
+"""Random networks under random strategies give the serial outputs, gradients and trained weights."""
+
+import pytest
+
+import lbref as lb
+from tests.conftest import available
+from tests.parallel.sweep import assert_same, results
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 2, 4, 6, 8] * 3 + [5, 9, 12, 16, 16])))
+def test_simulated_ranks(seed, size):
+    expected = results(None, seed, size)
+    for got in lb.simulate(size, results, seed, size, timeout=120):
+        assert_same(got, expected)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_mpi_ranks(mpiexec, size):
+    with lb.Cluster(size) as cluster:
+        for seed in range(100, 106):
+            expected = results(None, seed, size)
+            for got in cluster.run(results, seed, size):
+                assert_same(got, expected)
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 6, 2, 4])))
+def test_onednn_against_the_serial_reference(seed, size):
+    for got in lb.simulate(size, results, seed, size, available("onednn"), "float32", timeout=300):
+        assert_same(got, results(None, seed, size, "reference", "float32"), tolerance=1e-4)
