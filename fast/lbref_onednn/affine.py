@@ -1,6 +1,6 @@
-"""What convolution, deconvolution and fully connected kernels share: weights, a bias, and the ops fused after."""
+"""What convolution and fully connected kernels share: weights, a bias, and the ops fused after them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ from lbref import ops
 from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
 from lbref.ops import Array
 
-from .jit import loop
+from .bfloat16 import rounded
+from .jit import helper
 from .passes import Epilogue, Product, WeightGradient
 from .primitive import largest
-from .simd import LANES, load, store, vector, where
+from .simd import where
+from .sweep import Columns
 from .twins import require_float32, twins
 
 X, WEIGHTS, BIAS = range(3)
@@ -25,20 +27,22 @@ FUSED = [
 ]
 
 
-def twin_of(*kinds: type) -> Callable[[Any], Any]:
-    """Register a kernel for each of these ops, alone and at the head of each chain in ``FUSED``."""
+def twin_of(kind: type, tails: Sequence[tuple[type, ...]] = FUSED) -> Callable[[Any], Any]:
+    """Register a kernel for an op followed by each of the ``tails``."""
 
     def register(kernel: Any) -> Any:
-        for kind in kinds:
-            for tail in FUSED:
-                twins.of(kind, *tail)(kernel)
+        for tail in tails:
+            twins.of(kind, *tail)(kernel)
         return kernel
 
     return register
 
 
 class Affine(Kernel):
-    """y = relu(normalize(W x + bias) + addend). A subclass lays the tensors out and plans the three passes."""
+    """y = relu(normalize(W x + bias) + addend). A subclass lays out the tensors and plans the passes."""
+
+    #: The dtype in which the passes multiply.
+    factors = np.dtype(np.float32)
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
@@ -81,8 +85,8 @@ class Affine(Kernel):
         self.relu, self.addend, self.statistics, self.epsilon = "relu" in self.fused, None, [], 0.0
         for op, positions in zip(chain.ops, chain.split(range(len(self.inputs)))):
             if isinstance(op, ops.Normalize):
-                if positions[0] is not None or isinstance(self.op, ops.ChannelwiseFullyConnected):
-                    raise Unsupported("this Normalize does not act on the layer's own output channels")
+                if positions[0] is not None:
+                    raise Unsupported("the layer's output is not what this Normalize normalizes")
                 self.statistics, self.epsilon = positions[1:], op.epsilon
             elif isinstance(op, ops.Sum):
                 if len(positions) != 2:
@@ -110,10 +114,8 @@ class Affine(Kernel):
         y = self.outputs[0]
         if self.relu:
             self.backward_scratch["gated"] = y
-        channels = y.shape[y.order[-1]]
-        self.backward_scratch["sums"] = Spec(
-            (min(-(-y.size // channels // RUN), PARTS), channels), np.float32
-        )
+        self.columns = Columns(y.size, y.shape[y.order[-1]])
+        self.backward_scratch["sums"] = self.columns.sums(1)
 
     def forward(self, buffers: Buffers) -> list[Call]:
         weights, bias = buffers.inputs[WEIGHTS], buffers.inputs[BIAS] if self.has_bias else None
@@ -135,16 +137,24 @@ class Affine(Kernel):
             return statistics[2] / np.sqrt(statistics[1].astype(np.float64) + self.epsilon)
 
         def fill_weights(packed: Array) -> None:
-            scaled = self.backend.empty(self.inputs[WEIGHTS]) if product.packed else packed
-            scaled[...] = self.scale_outputs(weights, gain()) if statistics else weights
+            scaled = self.scale_outputs(weights, gain().astype(np.float32)) if statistics else weights
+            laid_out = self.backend.empty(self.inputs[WEIGHTS]) if product.packed else packed
+            laid_out[...] = scaled
             if product.packed:
-                self.backend.replay(product.pack(packed, scaled))()
+                self.backend.replay(product.pack(packed, laid_out))()
 
         def fill_bias(folded: Array) -> None:
             folded[...] = gain() * ((0 if bias is None else bias) - statistics[0]) + statistics[3]
 
         def derive(name: str, spec: Spec, fill: Any, sources: list[int]) -> tuple[Array, list[Call]]:
-            key = (name, type(self.op), getattr(self.op, "groups", 1), product.key, self.epsilon)
+            key = (
+                name,
+                type(self.op),
+                getattr(self.op, "groups", 1),
+                type(product),
+                product.key,
+                self.epsilon,
+            )
             return buffers.pack(key, spec, lambda array: [lambda: fill(array)], sources + self.statistics)
 
         folded_weights, folded_bias, calls = weights, bias, []
@@ -161,8 +171,11 @@ class Affine(Kernel):
         dbias = buffers.dinputs[BIAS] if self.has_bias else None
         calls: list[Call] = []
         if self.relu or (dbias is not None and not (self.weight_gradient and self.weight_gradient.sums_bias)):
-            tensors = (dy, buffers.outputs[0], scratch["gated"]) if self.relu else (dy, None, None)
-            calls += self._gate_and_sum(tensors, scratch["sums"], dbias)
+            formula = _gated if self.relu else _plain if self.factors == np.float32 else _rounded
+            operands, gated = ((dy, buffers.outputs[0]), scratch["gated"]) if self.relu else ((dy,), None)
+            calls.append(self.columns.sweep(formula, operands, (), (gated,), sums=scratch["sums"]))
+            if dbias is not None:
+                calls.append(self.columns.fold(_first, scratch["sums"], (), dbias))
             dy, dbias = scratch.get("gated", dy), None
         if self.weight_gradient:
             x, dweights = buffers.inputs[X], buffers.dinputs[WEIGHTS]
@@ -176,46 +189,25 @@ class Affine(Kernel):
             calls += self.input_gradient.bind(dy, weights, dx, None, addend, scratch["pass"])
         return calls
 
-    def _gate_and_sum(self, tensors: tuple[Any, ...], sums: Array, dbias: Array | None) -> list[Call]:
-        y = self.outputs[0]
-        rows = [a if a is None else y.stored(a).reshape(-1, sums.shape[1]) for a in tensors]
-        calls = [gate_and_sum.bind(len(sums), *rows, sums, work=y.size)]
-        return calls if dbias is None else calls + add_rows(dbias, sums)
+
+# What goes on to the passes, and what adds up to the bias gradient.
 
 
-#: The bias gradient is summed in runs of rows, then in parts, so that its rounding error grows slowly.
-RUN, PARTS = 16, 64
+@helper
+def _plain(dy: Any) -> Any:
+    return (dy,), (dy,)
 
 
-@loop
-def gate_and_sum(start: int, stop: int, dy: Array, y: Any, gated: Any, sums: Array) -> None:
-    """gated = Relu's gradient, if there is a y, and sums[part] = the sum of that part's rows."""
-    rows, channels = dy.shape
-    for part in range(start, stop):
-        first, last = rows * part // len(sums), rows * (part + 1) // len(sums)
-        for run in range(first, last, RUN):
-            for c in range(0, channels, LANES):
-                left = channels - c
-                total = vector(0, np.float32)
-                for row in range(run, min(run + RUN, last)):
-                    value = load(dy, (row, c), left)
-                    if y is not None:
-                        value = where(load(y, (row, c), left) > 0, value, 0)
-                        store(gated, (row, c), value, left)
-                    total += value
-                store(sums, (part, c), total + load(sums, (part, c), left if run > first else 0), left)
+@helper
+def _rounded(dy: Any) -> Any:
+    return _plain(rounded(dy))
 
 
-def add_rows(total: Array, rows: Array) -> list[Call]:
-    """The calls for ``total = rows.sum(axis=0)``, on a contiguous vector and matrix."""
-    return [_add_rows.bind(-(-len(total) // LANES), total, rows, work=rows.size)]
+@helper
+def _gated(dy: Any, y: Any) -> Any:
+    return _plain(where(y > 0, dy, 0))
 
 
-@loop
-def _add_rows(start: int, stop: int, total: Array, rows: Array) -> None:
-    for c in range(start * LANES, stop * LANES, LANES):
-        left = len(total) - c
-        value = load(rows, (0, c), left)
-        for row in range(1, len(rows)):
-            value += load(rows, (row, c), left)
-        store(total, c, value, left)
+@helper
+def _first(total: Any, _: Any) -> Any:
+    return total

@@ -1,7 +1,5 @@
 """The backend object: its options, and how it moves memory."""
 
-import numpy as np
-
 from lbref import backend, ops
 from lbref.backend import Call, Order
 from lbref.ops import Array, Shape
@@ -11,11 +9,8 @@ from . import native
 from .affine import WEIGHTS
 from .convolution.geometry import kernel_order
 from .linear import MATRIX_ORDER
-from .primitive import Attributes, reorder
+from .primitive import copy
 from .twins import twins
-
-#: Below this many entries NumPy has finished before a second thread could start.
-THREADED_SIZE = 1 << 13
 
 
 class Backend(backend.Backend):
@@ -57,18 +52,7 @@ class Backend(backend.Backend):
         return {"onednn": version, "isa": native.isa(), "threads": str(native.threads())}
 
     def copy(self, target: Array, source: Array) -> list[Call]:
-        return [reorder(target, source)] if _worth_a_reorder(target, source) else super().copy(target, source)
+        return [copy(target, source)]
 
     def add(self, target: Array, source: Array) -> list[Call]:
-        if _worth_a_reorder(target, source):
-            return [reorder(target, source, attributes=Attributes(add=True))]
-        return super().add(target, source)
-
-
-def _worth_a_reorder(target: Array, source: Array) -> bool:
-    return (
-        target.size >= THREADED_SIZE
-        and target.shape == source.shape
-        and target.ndim <= native.MAX_DIMS
-        and all(a.dtype == np.float32 and a.flags.aligned and min(a.strides) > 0 for a in (target, source))
-    )
+        return [copy(target, source, add=True)]

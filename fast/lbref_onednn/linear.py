@@ -1,5 +1,7 @@
 """Fully connected layers: three matrix products, on whatever order the features already lie in."""
 
+import itertools
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -7,17 +9,24 @@ import numpy as np
 
 from lbref import ops
 from lbref.backend import Call, Spec
-from lbref.ops import Array, Shape
+from lbref.ops import Array
 
-from .affine import WEIGHTS, Affine, X, twin_of
-from .passes import BARE, Epilogue, Product, WeightGradient, Workspace
-from .primitive import Attributes, Strided, primitive
+from .affine import FUSED, WEIGHTS, Affine, X, twin_of
+from .multiply import PANEL, multiply
+from .passes import BARE, Epilogue, Product, WeightGradient, Workspace, blocks, deal, threads_for
+from .primitive import Attributes, Strided, copy, primitive
+from .unrolled import Step, program
 
 #: The matrix is stored as (in, out), so that a vector load spans outputs.
 MATRIX_ORDER = (1, 0)
+#: A block of x that stays in the cache while the panels go past.
+ROWS, DEPTH = 96, 512
+#: In training, fewer rows than this do not repay cutting the matrix into panels at every step.
+FEW_ROWS = 32
 
 
-@twin_of(ops.FullyConnected, ops.ChannelwiseFullyConnected)
+@twin_of(ops.FullyConnected)
+@twin_of(ops.ChannelwiseFullyConnected, [tail for tail in FUSED if ops.Normalize not in tail])
 class FullyConnected(Affine):
     def choose_layouts(self) -> None:
         x, matrix, kept = self.inputs[X], self.inputs[WEIGHTS], self.op.kept_axes
@@ -32,30 +41,86 @@ class FullyConnected(Affine):
             x = x.ordered((*leading, *sorted(features)))
         self.inputs[X], self.inputs[WEIGHTS] = x, matrix.ordered(MATRIX_ORDER)
         self.outputs[0] = self.outputs[0].ordered((*x.order[:kept], kept))
-        self.features = Features(x.shape[kept:], [axis - kept for axis in x.order[kept:]], self.backend)
+        self.features = Spec(x.shape[kept:], np.float32, tuple(axis - kept for axis in x.order[kept:]))
+        self.matrix = Spec(matrix.shape, self.factors, MATRIX_ORDER)
 
     def plan_forward(self, epilogue: Epilogue) -> Product:
-        return MatrixProduct(self.rows, self.inputs[WEIGHTS], self.features, epilogue, adjoint=False)
+        if self.factors == np.float32 and (self.rows >= FEW_ROWS or not self.problem.training):
+            return PanelProduct(self.rows, self.matrix, self.features, epilogue)
+        return MatrixProduct(self.rows, self.matrix, self.features, epilogue, adjoint=False)
 
     def plan_input_gradient(self) -> Product:
-        return MatrixProduct(self.rows, self.inputs[WEIGHTS], self.features, BARE, adjoint=True)
+        return MatrixProduct(self.rows, self.matrix, self.features, BARE, adjoint=True)
 
     def plan_weight_gradient(self) -> WeightGradient:
-        return MatrixGradient(self.rows, self.inputs[WEIGHTS], self.features)
+        return MatrixGradient(self.rows, self.matrix, self.features)
 
 
-class Features:
-    """The order in which a sample's entries lie, and copies of a matrix to and from that order."""
+def _is_shuffled(features: Spec) -> bool:
+    return not features.lies_like(features.ordered())
 
-    def __init__(self, shape: Shape, order: list[int], backend: Any) -> None:
-        self.spec, self.backend = Spec(shape, np.float32, tuple(order)), backend
-        self.shuffled = not self.spec.lies_like(self.spec.ordered())
 
-    def pair(self, shuffled: Array, matrix: Array) -> tuple[Array, Array]:
-        """Views of both that line up entry by entry."""
-        spec = self.spec
-        plain = matrix.T.reshape(*spec.shape, -1).transpose(*spec.order, spec.ndim)
-        return shuffled.T.reshape(plain.shape), plain
+def _by_features(matrix: Array, features: Spec) -> Array:
+    """A view (*features, out), with the features in the order that they lie in x."""
+    return matrix.T.reshape(*features.shape, len(matrix)).transpose(*features.order, features.ndim)
+
+
+class PanelProduct(Product):
+    """y = x matrix^T, with the matrix cut into panels of a few outputs, each of which is read in one sweep."""
+
+    name = "panels"
+
+    def __init__(self, rows: int, matrix: Spec, features: Spec, epilogue: Epilogue) -> None:
+        self.rows, self.relu, (self.outputs, inputs) = rows, epilogue.relu, matrix.shape
+        self.key = self.features = features
+        self.packed = Spec((-(-self.outputs // PANEL), inputs, PANEL), np.float32)
+        self.depths, threads = blocks(inputs, DEPTH), threads_for(max(rows, 4) * matrix.size)
+        if rows > self.outputs:  # the threads share out the larger operand
+            self.shares = [
+                (part, range(self.outputs)) for part in deal(blocks(rows, ROWS, 6, threads), threads)
+            ]
+        else:
+            parts = blocks(self.outputs, self.outputs, PANEL, threads)
+            self.shares = [(blocks(rows, ROWS, 6), part) for part in parts]
+
+    def _cut(self, panels: Array, columns: range, *arrays: Any) -> Iterator[tuple[Any, ...]]:
+        """The whole panels and the narrow last one, each with its columns of ``arrays`` as (panel, ..., column)."""
+        edge = columns.stop - len(columns) % PANEL
+        for start, stop in (columns.start, edge), (edge, columns.stop):
+            if width := min(stop - start, PANEL):
+                parts = [
+                    a
+                    if a is None
+                    else np.moveaxis(a[..., start:stop].reshape(*a.shape[:-1], -1, width), -2, 0)
+                    for a in arrays
+                ]
+                yield panels[start // PANEL : -(-stop // PANEL), :, :width], *parts
+
+    def pack(self, packed: Array, weights: Array) -> list[Call]:
+        pairs = self._cut(packed, range(self.outputs), _by_features(weights, self.features))
+        return [copy(panels.reshape(columns.shape), columns) for panels, columns in pairs]
+
+    def bind(
+        self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
+    ) -> list[Call]:
+        x, y, addend = (
+            a if a is None else a.ravel("K").reshape(self.rows, -1) for a in (source, target, addend)
+        )
+
+        def steps(row_blocks: Any, columns: range) -> Iterator[Step]:
+            for panels, out, shift, added in self._cut(weights, columns, y, bias, addend):
+                for rows, depth in itertools.product(row_blocks, self.depths):
+                    i, k = slice(rows.start, rows.stop), slice(depth.start, depth.stop)
+                    left = np.broadcast_to(x[i, k], (len(panels), len(rows), len(depth)))
+                    first, last = depth is self.depths[0], depth is self.depths[-1]
+                    base = added if first else out
+                    yield from multiply(
+                        *(out[:, i], left, panels[:, k]),
+                        *(shift if last else None, base if base is None else base[:, i], self.relu and last),
+                        ahead=panels[0].size * (len(self.depths) > 1),
+                    )
+
+        return [program([list(steps(*share)) for share in self.shares])]
 
 
 class MatrixProduct(Product):
@@ -63,10 +128,8 @@ class MatrixProduct(Product):
 
     name = "matmul"
 
-    def __init__(
-        self, rows: int, matrix: Spec, features: Features, epilogue: Epilogue, adjoint: bool
-    ) -> None:
-        self.features = features
+    def __init__(self, rows: int, matrix: Spec, features: Spec, epilogue: Epilogue, adjoint: bool) -> None:
+        self.key = self.features = features
         weights = Strided.of(matrix) if adjoint else _transposed(matrix)
         depth, columns = weights.shape
         target = Spec((rows, columns), np.float32)
@@ -77,11 +140,12 @@ class MatrixProduct(Product):
             attributes=Attributes(addend=Strided.of(target) if epilogue.add else None, relu=epilogue.relu),
         )
         self.scratch = self.primitive.scratchpad
-        if features.shuffled:
-            self.packed, self.key = matrix, features.spec
+        if _is_shuffled(features) or matrix.dtype != np.float32:
+            self.packed = matrix
 
     def pack(self, packed: Array, weights: Array) -> list[Call]:
-        return self.features.backend.copy(*self.features.pair(packed, weights))
+        source = _by_features(weights, self.features)
+        return [copy(packed.T.reshape(source.shape), source)]
 
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
@@ -95,20 +159,21 @@ class MatrixGradient(WeightGradient):
 
     name = "matmul"
 
-    def __init__(self, rows: int, matrix: Spec, features: Features) -> None:
+    def __init__(self, rows: int, matrix: Spec, features: Spec) -> None:
         self.features, (outputs, inputs) = features, matrix.shape
         x, dy = Spec((rows, inputs), matrix.dtype), Spec((rows, outputs), matrix.dtype)
         self.primitive = primitive("matmul", _transposed(x), dy, None, Spec((inputs, outputs), np.float32))
-        shuffled = Spec(matrix.shape if features.shuffled else (1, 1), np.float32, MATRIX_ORDER)
+        shuffled = Spec((matrix.size * _is_shuffled(features),), np.float32)
         self.workspace = Workspace(shuffled, self.primitive.scratchpad)
         self.scratch = self.workspace.spec
 
     def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
         shuffled, scratchpad = self.workspace.split(scratch)
-        if not self.features.shuffled:
+        if not shuffled.size:
             return [self.primitive.bind(src=x, weights=dy, dst=dweights, scratchpad=scratchpad)]
         product = self.primitive.bind(src=x, weights=dy, dst=shuffled, scratchpad=scratchpad)
-        return [product, *self.features.backend.copy(*self.features.pair(shuffled, dweights)[::-1])]
+        target = _by_features(dweights, self.features)
+        return [product, copy(target, shuffled.reshape(target.shape))]
 
 
 def _transposed(matrix: Spec) -> Strided:

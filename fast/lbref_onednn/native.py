@@ -18,18 +18,17 @@ HOW_TO_GET = (
 )
 
 CPU_ENGINE = IN_ORDER_STREAM = USER_SCRATCHPAD = FORMAT_ANY = 1
-SEQUENTIAL_RUNTIME, OPENMP_RUNTIME = 1, 2
+OPENMP_RUNTIME = 2
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD = 64, 96, 128
 CONVOLUTION_DIRECT, DECONVOLUTION_DIRECT = 0x1, 0xA
 POOLING_AVERAGE, POOLING_AVERAGE_NO_PAD = 0x2FF, 0x3FF
-RELU, TANH, LOGISTIC, BINARY_ADD = 0x20, 0x21, 0x29, 0x1FFF0
-LEFT_TO_RIGHT, RIGHT_TO_LEFT, BIDIRECTIONAL_CONCAT = 1, 2, 3
-DIFF_WEIGHTS_OVERWRITE = 1
+RELU, TANH, BINARY_ADD = 0x20, 0x21, 0x1FFF0
+LEFT_TO_RIGHT, RIGHT_TO_LEFT = 1, 2
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT_LAYOUT = 8, 255
 OUT_OF_MEMORY, INVALID_ARGUMENTS, UNIMPLEMENTED = 1, 2, 3
 MAX_DIMS = 12
 
-DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
+DATA_TYPES = {"bfloat16": 2, "float32": 3}
 
 #: Each value is a set of bits, so that ``isa() & ISAS[name] == ISAS[name]`` tests for a feature.
 ISAS = {
@@ -44,15 +43,14 @@ ISAS = {
 }
 
 _FORWARD_ARGUMENTS = {
-    **{"src": 1, "src_layer": 1, "src_1": 2, "src_iter": 2, "src_iter_c": 3},
+    **{"src": 1, "src_layer": 1, "src_iter": 2, "src_iter_c": 3},
     **{"dst": 17, "dst_layer": 17, "dst_iter": 18, "dst_iter_c": 19},
-    **{"weights": 33, "weights_layer": 33, "weights_iter": 34, "weights_projection": 36, "bias": 41},
+    **{"weights": 33, "weights_layer": 33, "weights_iter": 34, "bias": 41},
 }
 #: The number under which a primitive takes each of its tensors.
 ARGUMENTS = {
     **_FORWARD_ARGUMENTS,
     **{f"diff_{name}": number + 128 for name, number in _FORWARD_ARGUMENTS.items()},
-    **{f"scales_{name}": number + 4096 for name, number in _FORWARD_ARGUMENTS.items()},
     "addend": 32768 | 2,  # the second source of the first post-op
     "workspace": 64,
     "scratchpad": 80,
@@ -81,22 +79,13 @@ def _pointers(count: int) -> list[Any]:
 #: What each primitive's constructor takes between the engine and the attributes. The pointers are memory
 #: descriptors, then strides, dilations and paddings, then the forward primitive as a hint.
 _PRIMITIVES = {
-    "binary": [c_int, *_pointers(3)],
     "matmul": _pointers(4),
     "pooling_forward": [c_int, c_int, *_pointers(7)],
     "pooling_backward": [c_int, *_pointers(8)],
-    "inner_product_forward": [c_int, *_pointers(4)],
-    "inner_product_backward_data": _pointers(4),
-    "inner_product_backward_weights": _pointers(5),
-    **{
-        f"{kind}_{name}": signature
-        for kind in ("convolution", "deconvolution")
-        for name, signature in {
-            "forward": [c_int, c_int, *_pointers(8)],
-            "backward_data": [c_int, *_pointers(8)],
-            "backward_weights": [c_int, *_pointers(9)],
-        }.items()
-    },
+    "convolution_forward": [c_int, c_int, *_pointers(8)],
+    "convolution_backward_data": [c_int, *_pointers(8)],
+    "convolution_backward_weights": [c_int, *_pointers(9)],
+    "deconvolution_forward": [c_int, c_int, *_pointers(8)],
     "vanilla_rnn_forward": [c_int, c_int, c_int, *_pointers(7), c_uint, c_float, c_float],
     "vanilla_rnn_backward": [c_int, c_int, c_int, *_pointers(14), c_uint, c_float, c_float, c_void_p],
     **{
@@ -130,26 +119,13 @@ _SIGNATURES = {
     "dnnl_primitive_attr_create": [c_void_p],
     "dnnl_primitive_attr_set_post_ops": _pointers(2),
     "dnnl_primitive_attr_set_scratchpad_mode": [c_void_p, c_int],
-    "dnnl_primitive_attr_set_scales_mask": [c_void_p, c_int, c_int],
-    "dnnl_primitive_attr_set_rnn_data_qparams": [c_void_p, c_float, c_float],
-    "dnnl_primitive_attr_set_rnn_weights_qparams": [c_void_p, c_int64, c_int, c_void_p],
-    "dnnl_primitive_attr_set_rnn_weights_projection_qparams": [c_void_p, c_int64, c_int, c_void_p],
     "dnnl_reorder_primitive_desc_create": _pointers(6),
     "dnnl_primitive_desc_query": [c_void_p, c_int, c_int, c_void_p],
-    "dnnl_sgemm": [
-        *[ctypes.c_char] * 2,
-        *[c_int64] * 3,
-        c_float,
-        *[c_void_p, c_int64] * 2,
-        c_float,
-        c_void_p,
-        c_int64,
-    ],
     "dnnl_primitive_create": _pointers(2),
     "dnnl_primitive_execute": [c_void_p, c_void_p, c_int, c_void_p],
 }
 
-#: The functions that return something other than a status. The last are OpenMP's: looking them up through
+#: The functions that return something other than a status. The last is OpenMP's: looking it up through
 #: oneDNN finds the very runtime that it was linked to, whatever others the process has loaded.
 _QUERIES = {
     "dnnl_get_effective_cpu_isa": (c_int, []),
@@ -157,16 +133,14 @@ _QUERIES = {
     "dnnl_memory_desc_equal": (c_int, _pointers(2)),
     "dnnl_primitive_desc_query_md": (c_void_p, [c_void_p, c_int, c_int]),
     "omp_get_max_threads": (c_int, []),
-    "omp_get_num_threads": (c_int, []),
-    "omp_get_thread_num": (c_int, []),
-    "omp_set_num_threads": (None, [c_int]),
-    "GOMP_parallel": (None, [c_void_p, c_void_p, c_uint, c_uint]),
 }
 
 
 def _error(function: str, status: int) -> Exception:
     if status == OUT_OF_MEMORY:
         return MemoryError(f"{function} ran out of memory")
+    if function == "dnnl_memory_desc_create_with_strides" and status == INVALID_ARGUMENTS:
+        return Unsupported("oneDNN cannot describe a tensor with these strides")
     if function.endswith("desc_create") and status in (UNIMPLEMENTED, INVALID_ARGUMENTS):
         name = function.removeprefix("dnnl_").removesuffix("_primitive_desc_create")
         return Unsupported(f"oneDNN has no {name} for these shapes and types on this CPU")

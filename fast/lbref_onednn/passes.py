@@ -17,6 +17,10 @@ from lbref.backend import Call, Spec
 from lbref.backend.spec import aligned
 from lbref.ops import Array
 
+from . import native
+from .jit import loop
+from .simd import LANES, load, store
+
 T = TypeVar("T")
 NO_SCRATCH = Spec((1,), np.uint8)
 
@@ -84,8 +88,13 @@ class Workspace:
         return [part.view(scratch, offset) for part, offset in zip(self.parts, self.offsets)]
 
 
+def threads_for(multiplications: int) -> int:
+    """One, if it would be done before the others had started."""
+    return native.threads() if multiplications > 1 << 18 else 1
+
+
 def blocks(count: int, most: int, unit: int = 1, parts: int = 1) -> list[range]:
-    """``range(count)`` in even runs of whole units, each up to ``most``: a multiple of ``parts``, if it can be."""
+    """``range(count)`` in even runs of whole units, up to ``most`` long, and in a multiple of ``parts``."""
     units = -(-count // unit)
     number = min(-(-units // (-(-most // unit) * parts)) * parts, units)
     edges = [min(-(-units * i // number) * unit, count) for i in range(number + 1)]
@@ -95,3 +104,18 @@ def blocks(count: int, most: int, unit: int = 1, parts: int = 1) -> list[range]:
 def deal(tasks: Sequence[T], threads: int) -> list[Sequence[T]]:
     """A run of the tasks for each thread that gets any."""
     return [tasks[run.start : run.stop] for run in blocks(len(tasks), len(tasks), parts=threads)]
+
+
+def add_rows(total: Array, rows: Array) -> list[Call]:
+    """The calls for ``total = rows.sum(axis=0)``, on a contiguous vector and matrix."""
+    return [_add_rows.bind(-(-len(total) // LANES), total, rows, work=rows.size)]
+
+
+@loop
+def _add_rows(start: int, stop: int, total: Array, rows: Array) -> None:
+    for c in range(start * LANES, stop * LANES, LANES):
+        left = len(total) - c
+        value = load(rows, (0, c), left)
+        for row in range(1, len(rows)):
+            value += load(rows, (row, c), left)
+        store(total, c, value, left)

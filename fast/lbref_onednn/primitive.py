@@ -6,6 +6,7 @@ call = product.bind(src=x, weights=packed, dst=y, scratchpad=scratch)
 
 import ctypes
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from . import native
 from .native import library
 
 CACHED_PRIMITIVES = 512
+#: Below this many entries NumPy has finished a copy before a second thread could start.
+THREADED_SIZE = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -81,18 +84,12 @@ Tensor = Spec | Array | Strided | Layout
 
 @dataclass(frozen=True)
 class Attributes:
-    """What a primitive does besides its job: dst = relu(result + dst), and scaling for integers."""
+    """What a primitive does besides its job: dst = relu(result + dst)."""
 
     add: bool = False
     relu: bool = False
     #: A tensor, bound as ``addend``, that is added to the result.
     addend: Strided | None = None
-    #: (argument, mask) for each tensor whose scales are bound as ``scales_<argument>``.
-    scales: tuple[tuple[str, int], ...] = ()
-    #: (scale, shift) of a recurrent primitive's data, and (mask, scales) of its weights.
-    rnn_data: tuple[float, float] | None = None
-    rnn_weights: tuple[int, tuple[float, ...]] | None = None
-    rnn_projection: tuple[int, tuple[float, ...]] | None = None
 
     def create(self) -> Handle:
         dnnl = library()
@@ -107,17 +104,6 @@ class Attributes:
         dnnl.dnnl_primitive_attr_set_post_ops(handle, after)
         # The library's own scratchpad belongs to one thread, and ranks can be threads that share primitives.
         dnnl.dnnl_primitive_attr_set_scratchpad_mode(handle, native.USER_SCRATCHPAD)
-        for name, mask in self.scales:
-            dnnl.dnnl_primitive_attr_set_scales_mask(handle, native.ARGUMENTS[name], mask)
-        if self.rnn_data:
-            dnnl.dnnl_primitive_attr_set_rnn_data_qparams(handle, *self.rnn_data)
-        for name, given in ("weights", self.rnn_weights), ("weights_projection", self.rnn_projection):
-            if given:
-                mask, scales = given
-                values = (ctypes.c_float * len(scales))(*scales)
-                getattr(dnnl, f"dnnl_primitive_attr_set_rnn_{name}_qparams")(
-                    handle, len(scales), mask, values
-                )
         return handle
 
 
@@ -172,7 +158,7 @@ class Primitive:
         present = {name: array for name, array in arrays.items() if array is not None}
         memories = {}
         for name, array in present.items():
-            layout = Layout.of(array) if name.startswith("scales_") else self.layout(name)
+            layout = self.layout(name)
             if array.flags.forc and array.nbytes < layout.nbytes:
                 raise ValueError(f"{name} needs {layout.nbytes} bytes, got {array.nbytes}")
             memories[native.ARGUMENTS[name]] = dnnl.create(
@@ -210,6 +196,17 @@ def reorder(
         "reorder", source if of is None else of, target if to is None else to, attributes=attributes
     )
     return plan.bind(src=source, dst=target)
+
+
+def copy(target: Array, source: Array, add: bool = False) -> Call:
+    """The call for ``target[...] = source``, or ``+=``, between any views. Large ones are left to oneDNN."""
+    large = target.size >= THREADED_SIZE and target.shape == source.shape
+    if large and all(a.flags.aligned and min(a.strides) > 0 for a in (target, source)):
+        with suppress(Unsupported):
+            return reorder(target, source, attributes=Attributes(add=add))
+    if add:
+        return functools.partial(np.add, target, source, out=target)
+    return functools.partial(np.copyto, target, source, casting="unsafe")
 
 
 def largest(*specs: Spec) -> Spec:

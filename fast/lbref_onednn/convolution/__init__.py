@@ -20,9 +20,14 @@ class Convolution(Affine):
             raise Unsupported(f"it convolves in 1 to 3 dimensions, not {x.ndim - 2}")
         window = self.op.window(x.shape, kernel.shape)
         self.shape = Geometry(
-            x.shape[0], kernel.shape[1] * self.op.groups, kernel.shape[0], self.op.groups, window, x.dtype
+            x.shape[0],
+            kernel.shape[1] * self.op.groups,
+            kernel.shape[0],
+            self.op.groups,
+            window,
+            self.factors,
         )
-        self.inputs[X], self.inputs[WEIGHTS] = x.channels_last(), self.shape.kernel
+        self.inputs[X], self.inputs[WEIGHTS] = x.channels_last(), kernel.ordered(self.shape.kernel.order)
         self.outputs[0] = y.channels_last()
 
     def choose(self, role: str, epilogue: Epilogue = BARE) -> Any:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from lbref.backend import Recent, Spec, Unsupported
 from lbref.ops import Array
 from lbref.ops.window import Axis
@@ -27,14 +29,16 @@ from .winograd import WinogradGradient, WinogradProduct
 ERROR_GROWTH = 32
 #: A transform of more points than this takes long to compile, and its values crowd the cache.
 POINTS = 216
+#: The names of oneDNN's fallbacks.
+GENERAL_CODE = re.compile(r"\b(gemm|ref)")
 
 _measured = Recent(1024)
 
 
 def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any) -> Any:
-    """The pass for ``role``: "forward", "adjoint" or "gradient", whose ``epilogue.bias`` asks for dbias too."""
+    """The pass for ``role``: "forward", "adjoint" or "gradient", where ``epilogue.bias`` asks for dbias."""
     plans = _candidates(shape, role, epilogue, training, backend.winograd)
-    if not backend.autotune:
+    if not backend.autotune or shape.dtype != np.float32:
         return next(plans)
     key = shape, role, epilogue, training, backend.winograd, native.threads()
     return _measured.find(
@@ -47,6 +51,15 @@ def _candidates(
 ) -> Iterator[Any]:
     """The passes that fit, the most promising first."""
     adjoint, gradient = role == "adjoint", role == "gradient"
+
+    def direct() -> Any:
+        return DirectGradient(shape, epilogue.bias) if gradient else DirectProduct(shape, epilogue, adjoint)
+
+    if shape.dtype != np.float32:
+        if GENERAL_CODE.search((plan := direct()).primitive.implementation):
+            raise Unsupported(f"oneDNN has no kernel of its own for this convolution in {shape.dtype}")
+        yield plan
+        return
     works = [(Work.of(shape, cuts, role, training), cuts) for cuts in _tilings(shape, adjoint) if winograd]
     works.sort(key=lambda pair: pair[0].cycles())
     tiled = (
@@ -59,8 +72,8 @@ def _candidates(
         yield from tiled
     plain = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
     with suppress(Unsupported):
-        direct = DirectGradient(shape, epilogue.bias) if gradient else DirectProduct(shape, epilogue, adjoint)
-        plain.insert(0 if _suits_onednn(shape, role, direct.primitive.implementation) else 1, direct)
+        plan = direct()
+        plain.insert(0 if _suits_onednn(shape, role, plan.primitive.implementation) else 1, plan)
     yield from plain
     yield from tiled
 
@@ -69,7 +82,7 @@ def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
     """Its own kernels are the faster where they fill their vectors. It serves the rest by general code."""
     if 1 < shape.groups == shape.channels == shape.filters:
         return "_dw" in implementation
-    if re.search(r"\bgemm|\bref", implementation):
+    if GENERAL_CODE.search(implementation):
         return False
     if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
         return shape.channels > 256

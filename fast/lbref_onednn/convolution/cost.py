@@ -1,4 +1,4 @@
-"""About how many cycles a pass takes. Only the comparisons matter: between algorithms, and ways to share out."""
+"""About how many cycles a pass takes: enough to compare algorithms, and ways to share out the work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def _vectors(channels: float) -> float:
 
 
 def product_cycles(rows: float, depth: float, columns: float) -> float:
-    """A core starts two multiply-adds a cycle at best. Narrow or short tiles wait for loads or for results."""
+    """A core starts two multiply-adds a cycle at best. Narrow or short tiles wait for loads or results."""
     return max(rows, 2) * (depth + 4) * _vectors(columns) / (1.8 if columns > LANES else 1.4)
 
 

@@ -1,5 +1,6 @@
 """The three passes by oneDNN's convolution primitives, which choose a blocked layout for the weights."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class DirectProduct(Product):
         self.packed, self.scratch = self.layout.spec, self.primitive.scratchpad
 
     def pack(self, packed: Array, weights: Array) -> list[Call]:
-        return [reorder(packed, weights, to=self.layout, of=self.weights)]
+        return [reorder(packed, weights, to=self.layout, of=replace(self.weights, dtype=weights.dtype))]
 
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array

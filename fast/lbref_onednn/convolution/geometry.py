@@ -1,4 +1,4 @@
-"""The sizes of one convolution. A deconvolution is described by the convolution from its output to its input."""
+"""The sizes of a convolution. A deconvolution has those of the one from its output to its input."""
 
 from dataclasses import dataclass
 from math import prod

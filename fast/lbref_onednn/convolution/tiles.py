@@ -7,7 +7,6 @@ takes every d-th position.
 
 import functools
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ Matrix = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """One tensor's part along one axis. A tile's values at the points are ``butterfly @ matrix @ entries``."""
+    """One tensor along one axis. A tile's values at the points are ``butterfly @ matrix @ entries``."""
 
     butterfly: Array
     matrix: Array

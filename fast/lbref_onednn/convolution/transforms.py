@@ -1,10 +1,10 @@
 """Winograd's transforms, for any tile size and any number of axes, on one vector of channels at a time.
 
-``spread`` takes tiles of a tensor to their values at the points, and ``collect`` is its adjoint. The kernel is
-a tensor like the others: each of its input channels is a sample that consists of one tile.
+``spread`` takes tiles of a tensor to their values at the points, and ``collect`` is its adjoint. The kernel
+is a tensor like the others: each of its input channels is a sample that consists of one tile.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -17,7 +17,6 @@ from ..simd import LANES
 from ..unrolled import Floats, Int, Step, Table, Vector, routine, span
 from .tiles import Matrix, Side
 
-Index = tuple[int, ...]
 Factors = tuple[tuple[Matrix, ...], ...]  # for each axis, the matrices to apply in turn
 
 OUTSIDE = -(1 << 56)  # an offset that stays negative whatever the other axes add
@@ -106,11 +105,10 @@ def _spread(
     for t in span(tiles):
         sample = tensor + ((first + t) // per_sample * sample_step + channel)
         places = _places(offsets, (first + t) % per_sample, factors)
-        sources = {index: (sample + place).unless(place < 0, zeros) for index, place in places.items()}
+        sources = [(sample + place).unless(place < 0, zeros) for place in places]
         for v in span(vectors):
-            target = values + (t * tile_step + v * LANES)
-            for index, value in _transform(factors, lambda index: (sources[index] + v * LANES).load(lanes)):
-                (target + _number(index, factors) * point_step).store(value)
+            for point, value in _transform(factors, [source + v * LANES for source in sources], lanes):
+                (values + (t * tile_step + v * LANES) + point * point_step).store(value)
 
 
 @routine
@@ -136,67 +134,52 @@ def _collect(
     epilogue: Epilogue,
 ) -> None:
     adjoint = tuple(tuple(tuple(zip(*matrix)) for matrix in reversed(axis)) for axis in factors)
+    points = prod(len(axis[-1]) for axis in factors)
     for t in span(tiles):
         sample = (first + t) // per_sample * sample_step + channel
         places = _places(offsets, (first + t) % per_sample, factors)
-        targets = {
-            index: (tensor + sample + place).unless(place < 0, sink) for index, place in places.items()
-        }
-        addends = {
-            index: (addend + sample + place).unless(place < 0, zeros) for index, place in places.items()
-        }
+        targets = [(tensor + sample + place).unless(place < 0, sink) for place in places]
+        addends = [(addend + sample + place).unless(place < 0, zeros) for place in places]
         for v in span(vectors):
-            source = values + (t * tile_step + v * LANES)
-            for index, value in _transform(
-                adjoint, lambda index: (source + _number(index, factors) * point_step).load()
-            ):
+            sources = [values + (t * tile_step + v * LANES) + point * point_step for point in range(points)]
+            for entry, value in _transform(adjoint, sources, LANES):
                 if epilogue.bias:
                     value += (bias + channel + v * LANES).load(lanes)
                 if epilogue.add:
-                    value += (addends[index] + v * LANES).load(lanes)
-                (targets[index] + v * LANES).store(value.relu() if epilogue.relu else value, lanes)
+                    value += (addends[entry] + v * LANES).load(lanes)
+                (targets[entry] + v * LANES).store(value.relu() if epilogue.relu else value, lanes)
 
 
-def _places(offsets: Table, tile: Int, factors: Factors) -> dict[Index, Int]:
+def _places(offsets: Table, tile: Int, factors: Factors) -> list[Int]:
     """Where each entry of a tile lies in its sample. Negative for padding."""
     entries = [len(axis[0][0]) for axis in factors]
-    row, places = offsets + tile * sum(entries), {(): tile * 0}
+    row, places = offsets + tile * sum(entries), [tile * 0]
     for count in entries:
         along = [row[i] for i in range(count)]
-        places = {(*index, i): place + along[i] for index, place in places.items() for i in range(count)}
-        row += count
+        row, places = row + count, [place + offset for place in places for offset in along]
     return places
 
 
-def _number(point: Index, factors: Factors) -> int:
-    return int(np.ravel_multi_index(point, [len(axis[-1]) for axis in factors]))
+def _transform(factors: Factors, sources: list[Floats], lanes: int) -> Iterator[tuple[int, Vector]]:
+    """Apply each axis's matrices along it, and yield the results with their numbers in row-major order.
 
-
-def _transform(factors: Factors, load: Callable[[Index], Vector]) -> Iterator[tuple[Index, Vector]]:
-    """Apply each axis's matrices along it. A line is loaded, and handed on, only when its turn comes."""
-    (*matrices,), *inner = factors
-    if not inner:
-        yield from (
-            ((i,), value)
-            for i, value in enumerate(_apply(matrices, [load((j,)) for j in range(len(matrices[0][0]))]))
-        )
+    A line is loaded, and its results are handed on, only when its turn comes, so few values are live at once.
+    """
+    if not factors:
+        yield 0, sources[0].load(lanes)
         return
-    slices = [
-        dict(_transform(tuple(inner), lambda index: load((j, *index)))) for j in range(len(matrices[0][0]))
-    ]
-    for index in slices[0]:
-        for i, value in enumerate(_apply(matrices, [part[index] for part in slices])):
-            yield (i, *index), value
+    matrices, inner = factors[0], factors[1:]
+    size = len(sources) // len(matrices[0][0])
+    slices = [dict(_transform(inner, sources[i : i + size], lanes)) for i in range(0, len(sources), size)]
+    for number in slices[0]:
+        line = [each[number] for each in slices]
+        for matrix in matrices:
+            line = [_dot(row, line) for row in matrix]
+        yield from ((i * len(slices[0]) + number, value) for i, value in enumerate(line))
 
 
-def _apply(matrices: Sequence[Matrix], line: list[Vector]) -> list[Vector]:
-    for matrix in matrices:
-        line = [_combine(row, line) for row in matrix]
-    return line
-
-
-def _combine(row: Sequence[float], line: list[Vector]) -> Vector:
-    """The dot product. Zeros cost nothing, and LLVM drops the factors of 1 and -1."""
+def _dot(row: Sequence[float], line: list[Vector]) -> Vector:
+    """Zeros cost nothing, LLVM drops the factors of 1 and -1, and a 1 comes first to start the sum."""
     terms = sorted(((factor, value) for factor, value in zip(row, line) if factor), key=lambda t: t[0] != 1)
     first, *others = [factor * value for factor, value in terms]
     return sum(others, first)

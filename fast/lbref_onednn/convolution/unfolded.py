@@ -18,12 +18,10 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array, Shape
 from lbref.ops.window import Axis
 
-from .. import native
-from ..affine import add_rows
 from ..jit import loop
 from ..multiply import multiply
-from ..passes import Epilogue, Product, WeightGradient, Workspace, blocks, deal
-from ..primitive import reorder
+from ..passes import Epilogue, Product, WeightGradient, Workspace, add_rows, blocks, deal, threads_for
+from ..primitive import copy
 from ..unrolled import Step, program
 from .geometry import Geometry
 
@@ -125,7 +123,7 @@ class UnfoldedProduct(Product):
     name, accumulates = "unfolded", True
 
     def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
-        self.shape, self.relu, self.threads = shape, epilogue.relu, native.threads()
+        self.shape, self.relu, self.threads = shape, epilogue.relu, threads_for(4 * shape.multiplications)
         self.unfolding = Unfolding(shape, adjoint)
         self.workspace = Workspace(self.unfolding.spec)
         self.scratch = self.workspace.spec
@@ -144,7 +142,7 @@ class UnfoldedProduct(Product):
                 taps = np.moveaxis(
                     kernel[..., *_slices([axis.taps for axis in phase])], (1, 0, 2), (-3, -2, -1)
                 )
-                calls.append(reorder(matrix.reshape(taps.shape), taps))
+                calls.append(copy(matrix.reshape(taps.shape), taps))
         return calls
 
     def bind(
@@ -176,7 +174,7 @@ class UnfoldedGradient(WeightGradient):
     name = "unfolded"
 
     def __init__(self, shape: Geometry) -> None:
-        self.shape, self.unfolding, threads = shape, Unfolding(shape), native.threads()
+        self.shape, self.unfolding, threads = shape, Unfolding(shape), threads_for(4 * shape.multiplications)
         self.shares = deal(_boxes((shape.batch, *shape.window.outputs), threads), threads)
         partial = Spec((len(self.shares), shape.kernel.size), np.float32)
         self.workspace = Workspace(self.unfolding.spec, partial)

@@ -3,13 +3,12 @@
     y[tile, f]    = sum over c of     x[tile, c] kernel[c, f]      and dx likewise, from dy
     dkernel[c, f] = sum over tile of  x[tile, c] dy[tile, f]
 
-A thread takes a block of the result, spreads the operands that it needs, multiplies, and collects, so that the
-values at the points never leave the cache.
+A thread takes a block of the result, spreads the operands that it needs, multiplies, and collects, so that
+the values at the points never leave the cache.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,9 @@ import numpy as np
 from lbref.backend import Call, Spec
 from lbref.ops import Array
 
-from .. import native
-from ..affine import add_rows
 from ..multiply import LINE, PANEL, multiply
-from ..passes import Epilogue, Product, WeightGradient, Workspace, blocks, deal
-from ..primitive import reorder
+from ..passes import Epilogue, Product, WeightGradient, Workspace, add_rows, blocks, deal, threads_for
+from ..primitive import copy
 from ..simd import LANES
 from ..unrolled import Step, program
 from .cost import Work
@@ -66,7 +63,7 @@ class WinogradProduct(Product):
     ) -> None:
         self.name, self.cuts, self.relu, self.adjoint = _name(cuts), cuts, epilogue.relu, adjoint
         self.keeps, self.streams = work.keeps_kernel, work.keeps_kernel and work.rows <= 96
-        down, _, across = work.split(native.threads())
+        down, _, across = work.split(threads_for(shape.multiplications))
         if not self.keeps:  # the kernel is spread again for each block of rows
             rows, depth, columns = 256, 64, WIDEST
         elif work.rows <= 24:  # the kernel is read once, so it had best lie in the order that it is read in
@@ -112,9 +109,9 @@ class WinogradProduct(Product):
         calls = []
         if self.adjoint:
             turned = self.package.split(packed)[-1]
-            calls, weights = [reorder(turned, weights)], turned
+            calls, weights = [copy(turned, weights)], turned
         if self.keeps:
-            kernel, threads = self._kernel(weights), native.threads()
+            kernel, threads = self._kernel(weights), len(self.shares)
             shares: list[list[Step]] = [[] for _ in range(threads)]
             for (depth, columns), values in self._kept(packed).items():
                 for share, run in zip(shares, blocks(len(depth), len(depth), parts=threads)):
@@ -161,7 +158,7 @@ class WinogradGradient(WeightGradient):
 
     def __init__(self, shape: Geometry, cuts: Sequence[Cut], work: Work) -> None:
         self.name, self.cuts, self.kernel = _name(cuts), cuts, shape.kernel
-        down, parts, across = work.split(native.threads())
+        down, parts, across = work.split(threads_for(shape.multiplications))
         rows = blocks(work.rows, 128, LINE, down)
         columns = blocks(work.columns, WIDEST, PANEL, across)
         depths = blocks(work.depth, 96, 1, parts)
