@@ -101,7 +101,7 @@ class Recurrent(Layer):
         return (x, *[_join(emit, kind, axis=0) for kind in rows])
 
     def _in_int8(self, emit: Lowering, op: Any, x: Tensor, layer: int) -> tuple[Any, Tensor]:
-        """The int8 form of a cell, and the codes of its input. Layers in one direction hand on their codes."""
+        """The int8 form of a cell, and the codes of its input. A one-way stack hands its codes on."""
         require(not emit.training, "int8 is for inference: train the model that this one was quantized from")
         first, state = (Coding.covering(*bounds) for bounds in emit.int8)
         data, u8_output = state if layer else first, layer + 1 < self.num_layers and not self.bidirectional

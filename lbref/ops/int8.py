@@ -1,7 +1,7 @@
 """LSTM inference with both matrix products in 8-bit integers. Gates and cell states stay floating point."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from .recurrent import LSTM
 from .scan import initial
 
 
-class Coding(NamedTuple):
+@dataclass(frozen=True)
+class Coding:
     """Real numbers as the codes 0 to 255: code = round(x * scale) + shift."""
 
     scale: float = 127.0

@@ -64,7 +64,7 @@ def add_words(total: unrolled.Vector, term: unrolled.Vector) -> unrolled.Vector:
 
 
 def add_products(total: unrolled.Vector, a: unrolled.Vector, w: unrolled.Vector) -> unrolled.Vector:
-    """total + a . w in each lane, which holds 4 bytes (unsigned in ``a``) with VNNI, and otherwise 2 int16."""
+    """total + a . w in each lane, which holds 4 bytes (unsigned in ``a``) with VNNI, or else 2 int16."""
     code = unrolled._code
     if VNNI:
         words = [code.bitcast(v.value, WORDS) for v in (total, a, w)]

@@ -1,4 +1,4 @@
-"""The kernel for any recurrent layer: one product for the input, one loop over time, one product per gradient."""
+"""The kernel for any recurrent layer: a product for the input, a loop over time, a product per gradient."""
 
 from collections.abc import Mapping
 from math import prod
@@ -103,7 +103,7 @@ class Scan(RowKernel):
             self.backward_scratch[name] = strips_for(shape[2:] + shape[:2])
 
     def declare(self) -> Any:
-        """Add what the cell needs to ``blocks``, ``saved`` and ``backward_scratch``. Return its one setting."""
+        """Add what the cell needs to ``blocks``, ``saved`` and ``backward_scratch``. Return its setting."""
         raise NotImplementedError
 
     def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:

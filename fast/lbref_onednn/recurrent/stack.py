@@ -1,6 +1,6 @@
 """oneDNN's own RNN primitives, each of which runs a whole stack of equal layers.
 
-They know neither lengths nor cell clipping, and cannot train a projection. Their conventions differ from ours:
+They know neither lengths nor cell clipping, and cannot train a projection. They have their own conventions:
 time comes first, a GRU's update gate comes before its reset gate, and the two biases of a gate are one.
 """
 
@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from lbref import ops
 from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
 from lbref.ops import Array
+from lbref.ops.bfloat16 import ROUNDED_CELLS
 
 from .. import native
 from ..primitive import Layout, Primitive, free, primitive, reorder
@@ -32,10 +34,11 @@ SIGNATURE = (
     *("bias", "dst_layer", "dst_iter", "dst_iter_c"),
 )
 FACTORS = "src_layer", "src_iter", "weights_layer", "weights_iter", "dst_layer", "dst_iter"
+LARGE_STATE = 32 * 256
 
 
 class Stack(Kernel):
-    """Each tensor is staged in float32, in oneDNN's axes, and reordered if the primitive wants it otherwise."""
+    """Each tensor is staged in float32, in oneDNN's axes, and reordered if the primitive wants that."""
 
     def __init__(self, problem: Problem, backend: Any, factors: Any = np.float32) -> None:
         super().__init__(problem, backend)
@@ -50,7 +53,7 @@ class Stack(Kernel):
             "lstm" if self.lstm else "lbr_gru" if self.linear else "gru" if self.gru else "vanilla_rnn"
         )
         layers = len(self.chain.ops)
-        self.name = self.kind if layers == 1 else f"{self.kind}, {layers} layers"
+        self.name = self.kind + f", {layers} layers" * (layers > 1) + " in bfloat16" * (factors is bfloat16)
         self.plain = self.describe(layers)
         self.ahead, self.back = self.plan(factors)
         self.needs_inputs, self.needs_outputs = [X], [0]
@@ -219,12 +222,19 @@ def is_weight(name: str) -> bool:
 
 def on_request(problem: Problem, backend: Any) -> Stack:
     if not backend.rnn_primitives:
-        raise Unsupported(
-            "the scan is faster than oneDNN's RNN primitives, which rnn_primitives=True asks for"
-        )
+        raise Unsupported("each layer has a scan of its own, unless rnn_primitives=True")
     return Stack(problem, backend)
 
 
-for _cell in ops.RNN, ops.GRU, ops.LSTM:
+def in_bfloat16(problem: Problem, backend: Any) -> Stack:
+    """The scan multiplies in float32, so here the primitives are ahead once a step's product is large."""
+    batch, _, size = problem.outputs[0].shape
+    if not native.has_isa("avx512_bf16") or not (backend.rnn_primitives or batch * size >= LARGE_STATE):
+        raise Unsupported("bfloat16 instructions are missing, or would not pay")
+    return Stack(problem, backend, bfloat16)
+
+
+for _cell, _rounded in ROUNDED_CELLS.items():
     twins.of(_cell, priority=1)(on_request)
     twins.of(_cell, _cell, ...)(on_request)
+    twins.of(_rounded, priority=1)(in_bfloat16)
