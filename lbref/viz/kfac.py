@@ -9,7 +9,7 @@ from .style import DIVERGING, figure, literal
 
 
 def plot_factors(factors: Mapping[str, Sequence[Any]]) -> Any:
-    """A row for each block: A and G as correlations, with their groups along the diagonal, and eigenvalues."""
+    """A row for each block: A and G as correlations, group by group, and their eigenvalues."""
     drawing, axes = figure(len(factors), 3, size=(8.4, 2.3 * len(factors) + 0.3), squeeze=False)
     for (*panels, spectrum), (key, pair) in zip(axes, factors.items()):
         for panel, name, factor in zip(panels, "AG", pair):
