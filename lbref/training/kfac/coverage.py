@@ -29,8 +29,8 @@ def _require_data_parallel(placement: Placement, layer: str, key: str) -> None:
         placement.layout.grids[layer].axes - {"sample"} or placement.is_sharded(key)
     ):
         raise ValueError(
-            f"{layer}: K-FAC needs it split by sample over all ranks, not as '{placement.strategy_of(layer)}'. "
-            "Change its strategy, or name it in disable_layers"
+            f"{layer}: K-FAC needs it split by sample over all ranks, and it is split as "
+            f"'{placement.strategy_of(layer)}'. Change its strategy, or name it in disable_layers"
         )
 
 

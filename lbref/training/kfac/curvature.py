@@ -16,7 +16,7 @@ from .factors import Factors
 
 @dataclass(frozen=True)
 class Curvature:
-    """The running factors and the latest inverses after ``steps``, of which ``measured`` moved the factors."""
+    """The running factors and latest inverses after ``steps``, of which ``measured`` moved the factors."""
 
     steps: int = 0
     measured: int = 0

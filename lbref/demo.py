@@ -1,0 +1,114 @@
+"""``lbref demo``: the main job from end to end, on real handwritten digits."""
+
+import time
+import timeit
+from collections import Counter
+
+import numpy as np
+
+from . import zoo
+from .backend import BackendUnavailable, get_backend
+from .layers import ParallelStrategy
+from .model import Model
+from .ops import Array
+from .parallel import Cluster, Communicator
+from .parallel.cluster.launch import find_mpiexec
+from .training import Adam, CosineDecay
+from .verify import Report, compare, gradcheck
+from .zoo.blueprint import Data
+
+#: Each network, with the accuracy that it must reach on the held-out digits.
+NETWORKS = {"CNN": (zoo.digits_cnn(), 0.97), "GRU": (zoo.digits_gru(), 0.95)}
+EPOCHS, BATCH_SIZE, LEARN_RATE = 20, 64, 0.01
+
+
+class Verdicts(Counter[str]):
+    """Prints each check as it ends, and counts them."""
+
+    def add(self, verdict: str, text: str) -> None:
+        self[verdict] += 1
+        print(f"   {verdict:7} {text}", flush=True)
+
+    def judge(self, passed: bool, text: str) -> None:
+        self.add("ok" if passed else "FAILED", text)
+
+    def report(self, name: str, report: Report) -> None:
+        summary = f"{len(report.checks)} tensors, each with a margin of {report.margin:.3g}x or more"
+        self.judge(report.passed, f"{name}: {summary if report.passed else report}")
+
+
+def run_demo(strict: bool = False) -> bool:
+    """Whether every check passed. Unless ``strict``, a machine without MPI skips the last one."""
+    started, verdicts, (training, held_out) = time.perf_counter(), Verdicts(), zoo.digits()
+    batch = {name: x[:BATCH_SIZE] for name, x in training.items()}
+
+    print("1. Hand-derived gradients against finite differences, in float64", flush=True)
+    for name, (net, _) in NETWORKS.items():
+        verdicts.report(name, gradcheck(net.model(backend="reference"), net.random_batch(4)))
+
+    print("2. oneDNN's kernels against the NumPy reference", flush=True)
+    try:
+        backend = get_backend("onednn").name
+        for name, (net, _) in NETWORKS.items():
+            verdicts.report(name, compare(net.model(backend=backend), batch))
+    except BackendUnavailable as reason:
+        backend = "reference"
+        verdicts.judge(False, str(reason))
+
+    print(
+        f"3. Training on {len(training['label']):,} handwritten digits, with backend {backend!r}", flush=True
+    )
+    for name, (net, target) in NETWORKS.items():
+        model = net.model(backend=backend)
+        seconds = train(model, training)
+        accuracy = model.evaluate(held_out, metrics="accuracy")["accuracy"]
+        text = f"{name}: accuracy {accuracy:.1%} on {len(held_out['label'])} held-out digits (it needs {target:.0%})"
+        verdicts.judge(accuracy >= target, f"{text}, after {seconds:.1f} s")
+        if backend != "reference":
+            fast, slow = step_time(model, batch), step_time(net.model(backend="reference"), batch)
+            print(
+                f"{'':11}speed-up {slow / fast:.1f}x: {fast:.2f} ms a step, and {slow:.2f} ms on the reference"
+            )
+
+    print("4. Distconv: the CNN on two MPI ranks, each with half the rows of every image", flush=True)
+    try:
+        find_mpiexec()
+    except RuntimeError as reason:
+        verdicts.add("FAILED" if strict else "skipped", str(reason))
+    else:
+        verdicts.judge(*distconv(batch))
+
+    totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+    print(f"{totals}, in {time.perf_counter() - started:.0f} s")
+    return not verdicts["FAILED"]
+
+
+def train(model: Model, data: Data) -> float:
+    """Returns the seconds that it took."""
+    steps, started = EPOCHS * len(data["label"]) // BATCH_SIZE, time.perf_counter()
+    model.fit(data, Adam(CosineDecay(LEARN_RATE, steps, warmup=20)), EPOCHS, BATCH_SIZE, progress=False)
+    return time.perf_counter() - started
+
+
+def step_time(model: Model, batch: Data) -> float:
+    """The milliseconds of the quickest of some training steps: the others were disturbed."""
+    optimizer = Adam(0.0)
+    return 1e3 * min(timeit.repeat(lambda: model.train_step(batch, optimizer), number=1, repeat=31))
+
+
+def distconv(batch: Data) -> tuple[bool, str]:
+    serial, _ = gradients(None, batch)
+    with Cluster(2) as cluster:
+        split, sent = zip(*cluster.run(gradients, batch))
+    error = np.abs(np.array(split) - serial).max()
+    return error < 1e-10, f"gradients within {error:.0e} of the serial ones, after {sum(sent):,} bytes sent"
+
+
+def gradients(comm: Communicator | None, batch: Data) -> tuple[Array, int]:
+    """All of the CNN's gradients in one vector, and the bytes that this rank sent for them."""
+    strategy = comm and ParallelStrategy(height_groups=2)
+    model = zoo.digits_cnn().model(
+        backend="reference", dtype="float64", comm=comm, parallel_strategy=strategy
+    )
+    found = model.forward(batch).backward().weights
+    return np.concatenate([x.ravel() for x in found.values()]), comm.traffic.bytes if comm else 0
