@@ -47,7 +47,7 @@ def draw(
 
 @twins.of(ops.DropoutMask)
 class DropoutMask(LoopKernel):
-    """An entry's position is the sum of a part from the outer axes and one from the inner axes: two small tables."""
+    """An entry's position is a part from the outer axes plus one from the inner axes: two small tables."""
 
     def plan(self) -> None:
         op, ndim = self.op, self.outputs[0].ndim

@@ -8,8 +8,8 @@
 
     call = add.bind(len(a), a, b, total, work=a.size)
 
-``bind`` deals ``range(len(a))`` out to the threads in equal runs, and freezes the arguments into a frame. From
-then on a call is one foreign function call: nothing is dispatched or boxed, and the GIL is released.
+``bind`` deals ``range(len(a))`` out to the threads in equal runs, and freezes the arguments into a frame.
+From then on a call is one foreign function call: nothing is dispatched or boxed, and the GIL is released.
 
 A loop cannot allocate, raise or return a value. For a sum that repeats bit for bit on any number of threads,
 let the shape fix the tasks, give each task a partial sum, and add those in a second loop.
@@ -37,8 +37,8 @@ PARALLEL_WORK = 16384
 class Loop:
     """A function ``(start, stop, *arguments)``, compiled once for each combination of argument types.
 
-    Arguments are arrays, ints, bools, floats (float32, unless given as ``np.float64``), None, and tuples (named
-    too) of these. What the function takes from a closure or from globals is a compile-time constant.
+    Arguments are arrays, ints, bools, floats (float32, unless given as ``np.float64``), None, and tuples or
+    named tuples of these. What the function takes from a closure or from globals is a compile-time constant.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:

@@ -1,4 +1,4 @@
-"""Losses and metrics. A loop finds a value for each position or piece of a sample, and ``mean`` adds those up."""
+"""Losses and metrics. A loop finds a value for each position or piece of a sample; ``mean`` adds them up."""
 
 import functools
 from typing import Any, ClassVar

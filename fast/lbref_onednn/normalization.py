@@ -114,7 +114,7 @@ class Normalize(LoopKernel):
     in_place = True
 
     def plan(self) -> None:
-        x, stages = self.inputs[0], getattr(self.op, "ops", [self.op])
+        x, stages = self.inputs[0], self.stages
         self.epsilon, self.addends = float(stages[0].epsilon), range(5, len(self.inputs))
         self.lay_out(channels_last(x.ndim), [0, *self.addends])
         relu = isinstance(stages[-1], ops.Relu)
@@ -159,7 +159,7 @@ class RunningAverage(LoopKernel):
 
 @twins.of(ops.BatchNormalization)
 class BatchNormalization(LoopKernel):
-    """The three kernels above, in turn. A model keeps them apart, so that Normalize fuses with what follows."""
+    """The three kernels above, in turn. A model keeps them apart, so that Normalize can fuse."""
 
     def plan(self) -> None:
         x, scale, _, running, _ = self.inputs

@@ -1,6 +1,6 @@
 """Pooling in any number of dims, as a gather from tables.
 
-A tensor is (samples, rows, columns, channels): the last spatial axis gives the columns, and all the others the
+A tensor is (samples, rows, columns, channels): the last spatial axis gives the columns, and the others the
 rows. For each row and each column of the result, a table lists those of the source that it draws on. Backward
 is the same gather with the tables transposed, so no two threads add to one entry.
 
@@ -32,14 +32,14 @@ UNROLLED = (1, 1), (2, 2), (3, 3), (4, 2)
 
 
 class Table(NamedTuple):
-    """Result ``i`` draws on ``sources[i]``. One with fewer than the most repeats a source, under a void label."""
+    """Result ``i`` draws on ``sources[i]``. A short list repeats its last source, under a void label."""
 
     sources: Array  # offsets into a sample
     labels: Array  # for a maximum, a part of the tap's number; for a mean, a factor of its weight
 
 
 def unrolled(rows: Table, columns: Table) -> tuple[int, int]:
-    """The tables' widths, for a loop to take as constants, or zeros if they are not worth a loop of their own."""
+    """The tables' widths, for a loop to take as constants. Zeros, if they are too rare to compile for."""
     widths = rows.sources.shape[1], columns.sources.shape[1]
     return widths if widths in UNROLLED else (0, 0)
 
@@ -124,8 +124,8 @@ class Pooling(LoopKernel):
     """A ReLU before a maximum costs nothing: the search starts from 0, with no tap as the winner."""
 
     def plan(self) -> None:
-        (x,), stages = self.inputs, getattr(self.op, "ops", [self.op])
-        self.pooling, self.relu = stages[-1], len(stages) > 1
+        (x,) = self.inputs
+        self.pooling, self.relu = self.stages[-1], len(self.stages) > 1
         self.maximum, window = self.pooling.mode == "max", self.pooling.window(x.shape)
         if self.relu and not self.maximum:
             raise Unsupported("a ReLU passes through a maximum, but not through a mean")

@@ -1,4 +1,4 @@
-"""Learned scales and biases. An entrywise one is a channelwise one that calls every entry of a sample a channel."""
+"""Learned scales and biases. An entrywise one is a channelwise one with a channel for each entry."""
 
 from typing import Any
 

@@ -4,8 +4,11 @@
         left = channels - c
         store(y, (row, c), 2 * load(x, (row, c), left) + 1, left)
 
-They take ``+ - * /``, comparisons, ``& | ^ ~ << >>`` and ``abs``, and a scalar beside a vector fills all lanes.
+They take ``+ - * /``, comparisons, ``& | ^ ~ << >>`` and ``abs``, and a scalar operand fills all lanes.
 A loop written with them keeps its sums in registers, and needs no second body for the last few channels.
+
+The above and the docstrings of ``load``, ``store`` and ``put`` are all that a kernel's author needs. Most of
+this file tells Numba which LLVM instruction each operation is.
 """
 
 import operator
@@ -293,7 +296,7 @@ def _at_place(method: Callable[..., Any]) -> Callable[..., Any]:
 def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """The next ``min(count, LANES)`` entries in memory from ``array[index]``, then zeros. ``count >= 0``.
 
-    A tuple gives a tuple, a 0-d array fills all lanes, and None and scalars pass through. Indices do not wrap.
+    A tuple gives a tuple, a 0-d array fills all lanes, None and scalars pass through. Indices do not wrap.
     """
     return _loaded(array)(array, index, count), _at_place(_Place.load)
 
@@ -343,12 +346,10 @@ def minimum(a: Any, b: Any) -> Any:
 def _split_exp(x: Any) -> Any:
     """(n, m) with exp(x) = 2^n (1 + m): x = n log 2 + r, and m is the Taylor series of exp(r) - 1."""
     n = np.rint(x * 1.4426950408889634)
-    r = (
-        x - n * 0.693359375 + n * 2.1219444005469057e-4
-    )  # log 2 in two parts, so that the first product is exact
-    return n, r + r * r * (
-        1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    )
+    # log 2 in two parts, so that the first product is exact
+    r = x - n * 0.693359375 + n * 2.1219444005469057e-4
+    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
+    return n, r + r * r * series
 
 
 @helper

@@ -1,6 +1,6 @@
-"""One pass over memory, given the formula for a vector of entries: the scaffolding of the kernels that stream.
+"""One pass over memory, given the formula for a vector of entries: the frame of the kernels that stream.
 
-A formula is a ``@helper``. Its operands are arrays, which it sees a vector at a time, numbers, or tuples of them.
+A formula is a ``@helper``. Its operands are numbers, arrays (seen a vector at a time) or tuples of them.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lbref.backend import Backend, Buffers, Call, Kernel, Problem, Spec
-from lbref.ops import Array
+from lbref.ops import Array, Chain
 
 from .jit import Loop, loop
 from .simd import LANES, load, put, store
@@ -24,13 +24,15 @@ MOST_CHUNKS = 64
 
 
 class LoopKernel(Kernel):
-    """A float32 kernel made of loops. Its backward reads no input unless it says so, and adds to any gradient."""
-
-    name = "loop"
+    """A float32 kernel made of loops. Its backward reads no input unless it says so, and can accumulate."""
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
         super().__init__(problem, backend)
         require_float32(problem)
+        #: The ops that it stands in for, which are several in a fusion.
+        self.stages: Sequence[Any] = self.op.ops if isinstance(self.op, Chain) else [self.op]
+        fused = "+".join(type(op).__name__.lower() for op in self.stages)
+        self.name = f"loop {fused}" if len(self.stages) > 1 else "loop"
         self.needs_inputs: Collection[int] = ()
         self.accumulates = range(len(self.inputs))
         self.plan()
@@ -59,7 +61,7 @@ def _operands(values: Any) -> Any:
 
 
 def gradients(buffers: Buffers, *positions: Any) -> tuple[Any, Any]:
-    """Where the gradients of some inputs go, and whether each is added there. A range makes a nested tuple."""
+    """Where the gradients of some inputs go, and whether each is added there. A range nests a tuple."""
     pairs = [
         gradients(buffers, *i) if isinstance(i, range) else (buffers.dinputs[i], i in buffers.accumulate)
         for i in positions
@@ -87,7 +89,7 @@ def _entrywise(formula: Formula) -> Loop:
 
 
 class Columns:
-    """A tensor as a matrix with a column for each channel, for formulas that have a constant or a sum for each.
+    """A tensor as a matrix with a column for each channel, for formulas with a constant or a sum for each.
 
     A few channels would leave most lanes idle, so a row holds them ``repeat`` times over. A task is up to
     ``SPAN`` columns of one chunk of rows. Each chunk has float64 sums of its own, which ``fold`` adds up.
@@ -109,7 +111,7 @@ class Columns:
         return Spec((count, self.chunks, self.width), np.float64)
 
     def spread(self, formula: Formula, operands: Sequence[Any], constants: Array) -> Call:
-        """Fill the rows of ``constants`` with ``formula(*operands)``, from operands with an entry per channel."""
+        """Fill the rows of ``constants`` with ``formula(*operands)``, which have an entry per channel."""
         arguments = self.channels, self.repeat, flat(operands), tuple(constants)
         return _spread(formula).bind(-(-self.channels // LANES), *arguments, work=self.width)
 

@@ -1,4 +1,4 @@
-"""Optimizer steps, in one pass over the weights. The outputs may be the memory of the weights and the state."""
+"""Optimizer steps, in one pass. The outputs may be the memory of the weights and the state."""
 
 from typing import Any
 

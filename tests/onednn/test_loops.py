@@ -1,0 +1,158 @@
+"""The twins of the ops without a matrix product, beyond the cases that every backend is held to."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+import lbref as lb
+from lbref import ops
+from lbref.backend import Twin
+from lbref.backend.movement import MOVERS
+from lbref.ops import Chain
+from lbref.verify import select
+from tests.conftest import available
+from tests.networks import assert_same, classifier, images
+
+
+@pytest.fixture
+def onednn():
+    return lb.get_backend(available("onednn"))
+
+
+@pytest.fixture
+def fenced(onednn):
+    """The backend, with a fence after every buffer that must still stand when the test ends."""
+    fences, allocate = [], onednn.allocate
+
+    def allocate_with_fence(nbytes):
+        memory = allocate(nbytes + 128)
+        memory[nbytes:] = 0xA5
+        fences.append(memory[nbytes:])
+        return memory[:nbytes]
+
+    onednn.allocate = allocate_with_fence
+    yield onednn
+    assert fences and all((fence == 0xA5).all() for fence in fences)
+
+
+def results(op, backend, inputs):
+    twin = Twin(op, backend)
+    y, saved = twin.forward(*inputs)
+    outputs = ops.base.as_tuple(y)
+    dys = [np.random.default_rng(1).standard_normal(y.shape) for y in outputs]
+    dxs = twin.backward(saved, *dys) if saved.kernel.problem.training else ()
+    return {i: x for i, x in enumerate([*outputs, *dxs]) if x is not None}
+
+
+def test_every_op_has_a_twin_or_a_mover(onednn):
+    kinds = [kind for kind in map(vars(ops).get, ops.__all__) if isinstance(kind, type)]
+    concrete = [kind for kind in kinds if hasattr(kind, "forward") and kind not in (Chain, ops.Recurrent)]
+    assert len(concrete) > 40
+    assert [k for k in concrete if k not in MOVERS and not any(onednn.twins.matching((k,)))] == []
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_pooling_of_random_geometry(fenced, seed):
+    rng = np.random.default_rng(seed)
+    ndim, mode = rng.integers(1, 4), ops.pooling.MODES[seed % 3]
+    kernel, stride = rng.integers(1, 4, (2, ndim)).tolist()
+    padding = [tuple(rng.integers(0, size, 2).tolist()) for size in kernel]
+    op = ops.Pooling(mode, kernel, stride, padding, ceil_mode=bool(rng.integers(2)))
+    x = rng.standard_normal((rng.integers(1, 4), rng.integers(1, 40), *rng.integers(3, 12, ndim)), np.float32)
+    report = lb.compare(Chain.of(ops.Relu(), op) if seed % 6 == 0 else op, x, backend=fenced)
+    assert report.passed, report
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 7, 8, 17, 33, 65, 2049, 4100])
+def test_any_number_of_channels(fenced, channels):
+    rng = np.random.default_rng(channels)
+    x = rng.standard_normal((3, channels, max(5000 // channels, 2) + 1), np.float32)
+    vector = rng.uniform(0.5, 2, channels).astype(np.float32)
+    for op, *inputs in [
+        (ops.BatchNormalization(), x, vector, vector),
+        (ops.ChannelwiseScaleBias(), x, vector, vector),
+        (ops.SoftmaxCrossEntropy(), x, rng.integers(channels, size=x.shape[::2])),
+    ]:
+        report = lb.compare(op, *inputs, backend=fenced)
+        assert report.passed, report
+
+
+def test_means_use_onednns_primitive_and_maxima_do_not(onednn):
+    x = np.zeros((2, 32, 4, 4), np.float32)
+    names = [Twin(ops.Pooling(mode, 2), onednn).plan(x).name for mode in ops.pooling.MODES]
+    assert names == ["loop", "pooling", "pooling"]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        ops.Relu(),
+        ops.Elu(),
+        ops.Softmax(),
+        ops.Pooling("max", 2),
+        Chain.of(ops.Relu(), ops.Pooling("max", 2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_reaches_the_outputs_it_should_and_no_others(onednn, rng, op, value):
+    x = rng.standard_normal((2, 3, 4, 6), np.float32)
+    x[0, 1, 2:, 2:4] = x[1, 0, 0, 1] = value
+    np.testing.assert_allclose(Twin(op, onednn).forward(x)[0], op.forward(x)[0], rtol=1e-5, atol=1e-30)
+
+
+def test_results_are_the_same_bits_on_any_number_of_threads(onednn):
+    records = (
+        "Moments Normalize+Sum+Relu *ScaleBias SoftmaxCrossEntropy MeanSquaredError Embedding Relu+Pooling"
+    )
+    cases = [max(select(name), key=lambda case: case.draw()[0].size) for name in records.split()]
+    for case in cases:
+        runs = []
+        for threads in 1, 2, 3:
+            with threadpool_limits(threads, "openmp"):
+                runs.append(results(case.op, onednn, case.draw("float32")))
+        assert_same(runs[1], runs[0])
+        assert_same(runs[2], runs[0])
+
+
+def test_threads_can_each_train_a_model_of_their_own(onednn):
+    def train(seed):
+        with threadpool_limits(2, "openmp"):
+            model, sgd = lb.Model(*classifier(dropout=True), backend="onednn", seed=seed), lb.SGD(0.1, 0.9)
+            for _ in range(5):
+                model.train_step(images(256, seed), sgd)
+        return dict(model.weights)
+
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(train, range(3)))
+    for seed, weights in enumerate(together):
+        assert_same(weights, train(seed))
+
+
+def test_batch_norm_takes_in_the_sum_and_relu_after_it(onednn):
+    x = lb.Input((4, 3, 3), name="x")
+    y = lb.Relu(lb.Sum(lb.BatchNormalization(x), x))
+    schedule = lb.Model(y, lb.MeanSquaredError(y, x), backend=onednn).schedule({"x": np.ones((2, 4, 3, 3))})
+    assert "normalize+sum+relu" in [task.kernel.name.partition(" ")[2] for task in schedule.tasks]
+
+
+def test_the_loops_are_right_with_the_sixteen_lanes_of_avx512(onednn):
+    """Naming the feature selects the wide vectors and masks, and taking it back lets this CPU run them."""
+    from lbref_onednn.machine_code import cpu_features
+
+    if "+avx2" not in cpu_features():
+        pytest.skip("it needs an x86 CPU")
+    program = """
+import lbref as lb, lbref_onednn.simd
+assert lbref_onednn.simd.LANES == 16
+table = lb.verify.verify("onednn", ["Pooling/max large", "Moments/large", "Softmax/many classes"], ["float32"])
+assert table.passed, table
+"""
+    variables = os.environ | {"NUMBA_CPU_FEATURES": f"{cpu_features()},+avx512f,-avx512f"}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
