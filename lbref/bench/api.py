@@ -1,5 +1,6 @@
 """Choosing measurements by name, and running them."""
 
+import os
 import platform
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +12,6 @@ from typing import Any
 
 from ..backend import get_backend
 from ..ops.base import as_tuple, require, require_count
-from ..parallel.comm.process import usable_cores
 from . import measures
 from .race import Settings, Track
 from .results import Results
@@ -45,7 +45,7 @@ def run_bench(
 
     only: what ``workload_names`` takes, or {name: Workload} of your own. By default, a quick selection.
     vs: any of "reference", "torch" and "onnxruntime".
-    threads: for each contender; by default, one for each core.
+    threads: for each contender; by default, as many as the backend would use.
     seconds: how long each contender is timed on each workload.
     compile: whether torch.compile is a peer too. It takes up to a minute or two for each network.
     """
@@ -54,15 +54,17 @@ def run_bench(
     if isinstance(only, Mapping):
         chosen = {name: partial(measures.speed, workload) for name, workload in only.items()}
     else:
-        chosen = {name: partial(MEASURES[name]) for name in workload_names(only or QUICK)}
+        quick = list(measures.GPU_TARGETS) if backend == "cudnn" else QUICK
+        chosen = {name: partial(MEASURES[name]) for name in workload_names(only or quick)}
     peers = as_tuple(vs)
     require(set(peers) <= set(PEERS), f"vs must be among {PEERS}, got {peers}")
     libraries = [peer for peer in peers if peer != "reference"]
     for library in libraries:
         require(find_spec(library), f'{library} is not installed: pip install "lbref[peers]"')
     require(0 < seconds < 3600, f"seconds must be above 0 and below 3600, got {seconds}")
-    threads = len(usable_cores()) if threads is None else require_count("threads", threads)
     made = get_backend(backend)
+    usual = int(made.about().get("threads") or os.cpu_count() or 1)
+    threads = usual if threads is None else require_count("threads", threads)
     machine = {"cpu": _cpu(), "backend": made.name, **made.about(), "threads": str(threads)}
     results = Results([], machine | {library: metadata.version(library) for library in libraries})
     with Track(Settings(backend, peers, threads, seconds, compile)) as track:

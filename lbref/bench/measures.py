@@ -20,6 +20,8 @@ from .worker import Worker, WorkerFailed, environment
 from .workload import Workload
 
 Measure = Callable[[Track, str], list[Row]]
+#: On a GPU, these take the place of the workloads' own targets. They are against eager PyTorch.
+GPU_TARGETS = {"cnn/lenet5": 2, "layers/characters": 2, "cnn/resnet18": 1}
 
 
 def peers(workload: Workload, settings: Settings) -> Iterator[tuple[str, Contender]]:
@@ -47,12 +49,13 @@ def speed(workload: Workload, track: Track, name: str, backend: Any = None) -> l
     backend = backend or track.settings.backend
     field = {OURS: partial(contenders.lbref, workload, backend), **dict(peers(workload, track.settings))}
     row = track.race(name, field, workload.precision)
-    row.gflops = row.ours and workload.flops() / row.ours / 1e6 or None
-    return row.split(workload.targets if track.settings.backend != "cudnn" else {})
+    row.gflops = row.ours and workload.flops() / row.ours / 1e6
+    on_gpu = {"torch": GPU_TARGETS.get(name), "torch CUDA graph": None, "torch compiled": None}
+    return row.split(on_gpu if track.settings.backend == "cudnn" else workload.targets)
 
 
 def reduced(workload: Workload, needs: tuple[str, ...], track: Track, name: str) -> list[Row]:
-    """A reduced precision against the peers' and against float32, on a CPU with one of the instruction sets."""
+    """A reduced precision against the peers' and against float32, if the CPU has one of ``needs``."""
     if get_backend(track.settings.backend).about().get("isa") not in needs:
         return [Row(name, skipped=f"it needs oneDNN and a CPU with {' or '.join(needs)}")]
     ours, full = (

@@ -13,6 +13,8 @@ from ..layers.base import fill
 from ..zoo import Blueprint, classifier, resnet18
 
 Build = Callable[[], Blueprint]
+#: What the random networks are made of, in turn.
+FAMILIES = "conv", "conv", "rnn", "conv", "deconv", "conv", "fc"
 
 
 def tagger(cell: str, steps: int, size: int, ragged: bool = False, **options: Any) -> Blueprint:
@@ -65,7 +67,7 @@ def random_network(seed: int) -> tuple[str, Build, int]:
         value = np.exp(rng.uniform(np.log(low), np.log(high)))
         return max(round(value / (unit := pick(1, 8, 16))) * unit, low)
 
-    family, batch = pick("conv", "conv", "conv", "deconv", "rnn", "fc"), between(1, 128)
+    family, batch = FAMILIES[seed % len(FAMILIES)], between(1, 128)
     if family == "fc":
         widths = [between(32, 2048) for _ in range(3)]
         return f"fc {_sizes(widths)}", partial(perceptron, *widths), batch

@@ -1,4 +1,4 @@
-"""Any lbref model as a PyTorch module with the same weights: a peer to time, and an oracle to test against."""
+"""Any lbref model as a PyTorch module with the same weights: a peer to time, and an oracle for tests."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ DISPOSABLE = (L.Convolution, L.FullyConnected, L.BatchNormalization, L.Sum)
 
 
 class TorchModel(nn.Module):
-    """``module({input name: tensor})`` gives ``{output name: tensor}``, or with ``loss=True`` the objective."""
+    """``module({input name: tensor})`` gives ``{output name: tensor}``, or the objective if ``loss``."""
 
     def __init__(self, network: Network, weights: Mapping[str, Any], loss: bool = False) -> None:
         super().__init__()

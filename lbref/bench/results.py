@@ -30,8 +30,8 @@ class Row:
     #: Every timing, by contender.
     samples: dict[str, list[float]] = field(default_factory=dict)
 
-    def split(self, targets: Mapping[str, float]) -> list["Row"]:
-        """A row for each group of peers: the longest key that starts a peer's name, or else its first word."""
+    def split(self, targets: Mapping[str, float | None]) -> list["Row"]:
+        """A row for each group of peers: the longest key that starts a name, or else its first word."""
 
         def group(who: str) -> str:
             return max(filter(who.startswith, targets), key=len, default=who.split()[0])
@@ -71,7 +71,7 @@ class Row:
 
 @dataclass(repr=False)
 class Results:
-    """Prints as a table. ``machine`` holds the hardware and versions, and ``peak`` its best matmul GFLOP/s."""
+    """Prints as a table. ``machine`` holds the hardware and versions, and ``peak`` its matmul GFLOP/s."""
 
     rows: list[Row]
     machine: dict[str, str]
@@ -104,7 +104,7 @@ class Results:
                     row.best_peer,
                 ),
                 *(row.ratio and f"{row.ratio:.2f}", row.target and f"{row.target:.2f}", row.verdict),
-                row.gflops and self.peak and f"{row.gflops / self.peak:.0%}",
+                f"{row.gflops / self.peak:.0%}" if row.gflops and self.peak else "",
             ]
             for row in self.rows
         ]

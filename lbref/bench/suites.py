@@ -11,7 +11,7 @@ from .workload import Workload
 
 #: What runs when nothing is named.
 QUICK = ("cnn/lenet5", "cnn/unet", "gru/small", "lstm/small", "predict/lenet5-*", "scale-bias/small")
-SWEEP = 24
+SWEEP = 28
 
 MEASURES: dict[str, Measure] = {}
 

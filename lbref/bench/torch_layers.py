@@ -1,6 +1,7 @@
 """Each layer as the PyTorch module that one would write by hand."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -175,7 +176,7 @@ MODULES: dict[type, Callable[..., Any]] = {
     L.Scale: lambda layer: Function(lambda x: layer.op.constant * x),
     L.Reshape: lambda layer: Function(lambda x: x.reshape(len(x), *layer.op.dims)),
     L.Transpose: lambda layer: Function(lambda x, order=layer.op.order: x.permute(order)),
-    L.Slice: lambda layer: Function(lambda x, region=layer.op.region(len(layer.dims) + 1): x[region]),
+    L.Slice: lambda layer: Function(itemgetter(layer.op.region(len(layer.dims) + 1))),
     L.Concatenation: lambda layer: Function(lambda *parts: torch.cat(parts, dim(layer.op.axis))),
     Part: lambda layer: Function(lambda outputs: outputs[layer.index]),
 }

@@ -1,4 +1,4 @@
-"""PyTorch at its best: a fused optimizer, in-place ReLUs and, for inference, batch norm folded. TF32 is off."""
+"""PyTorch at its best: a fused optimizer, in-place ReLUs, and batch norm folded for inference. No TF32."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -83,7 +83,9 @@ def _data_parallel(module: Any, comm: Any) -> Any:
     if not distributed.is_initialized():
         store = distributed.FileStore(f"{STATE['folder']}/rendezvous", comm.size)
         distributed.init_process_group("gloo", store=store, rank=comm.rank, world_size=comm.size)
-    return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+    return nn.parallel.DistributedDataParallel(
+        module, forward_sync_buffers=False, gradient_as_bucket_view=True
+    )
 
 
 def _captured(compute: Callable[[Tensors], Any], fixed: Tensors) -> Callable[[Tensors], Any]:

@@ -19,8 +19,8 @@ Entry = tuple[Step, dict[str, Array]]
 
 @dataclass(frozen=True)
 class Workload:
-    """task: "train" is ``train_step`` with SGD and momentum, and "predict" is ``predict``. "kernel" is forward
-    and backward of the network's one layer, on buffers that are ready.
+    """task: "train" is ``train_step`` with SGD and momentum, and "predict" is ``predict``. "kernel" is
+    forward and backward of the network's one layer, on buffers that are ready.
     precision: None, "bfloat16" or "int8".
     targets: the ratio aimed for against the best of the peers whose names start with each key.
     """
@@ -41,7 +41,7 @@ class Workload:
         return self.task != "kernel" and any(isinstance(x, L.Convolution) and len(x.dims) > 2 for x in layers)
 
     def flops(self) -> float:
-        """The multiplications and additions in one step's matrix products, with convolutions as direct ones."""
+        """Multiplications and additions in a step's matrix products, with convolutions as direct ones."""
         total, fed = 0, set()  # the layers whose outputs depend on weights, and so have gradients
         for layer in self.build().network.names:
             needs_dx = any(parent in fed for parent in layer.parents)
@@ -57,7 +57,8 @@ class Workload:
 def _uses(layer: Any) -> int:
     """How many times one sample is multiplied by each of a layer's matrices."""
     if isinstance(layer, L.Convolution):
-        return prod((layer.parents[0].dims if isinstance(layer, L.Deconvolution) else layer.dims)[1:])  # type: ignore[arg-type]
+        dims: Any = layer.parents[0].dims if isinstance(layer, L.Deconvolution) else layer.dims
+        return prod(dims[1:])
     if isinstance(layer, L.ChannelwiseFullyConnected | L.Recurrent):
         return layer.fixed_dims()[0]
     return int(isinstance(layer, L.FullyConnected))
