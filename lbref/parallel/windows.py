@@ -86,7 +86,7 @@ class Product:
         return own.compute(op, [x, self.weights, bias], makes)[0]
 
     def can_overlap(self) -> bool:
-        """Whether ranks lack only a halo, and copying their blocks would cost more than rereading the kernel."""
+        """Whether ranks lack only a halo, and copying a block would cost more than rereading the kernel."""
         owned = self.x.partition
         around = all(
             need is None or (box and box[:2] == need[:2] and intersect(box, need) == box)
@@ -118,7 +118,7 @@ class Product:
         return own.compute(add, [interior, *terms], self.makes)[0]
 
     def _sides(self, rank: int) -> list[Any]:
-        """For each side of a rank's block: the halo there, and the outputs that read it. None if none does."""
+        """For each side of a rank's block: the halo there and the outputs that read it, or None."""
         need, made, sides = self.needs.box(rank), self.makes.box(rank), []
         for slab in halo.slabs(self.x.partition.box(rank)[2:], need[2:]):
             near = halo.touching(self.window, made[2:], slab)

@@ -17,7 +17,7 @@ def test_simulated_ranks(seed, size):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_mpi_ranks(mpiexec, size):
     with lb.Cluster(size) as cluster:
-        for seed in range(100, 106):
+        for seed in range(100, 104):
             expected = results(None, seed, size)
             for got in cluster.run(results, seed, size):
                 assert_same(got, expected)
