@@ -66,7 +66,7 @@ def _by_features(matrix: Array, features: Spec) -> Array:
 
 
 class PanelProduct(Product):
-    """y = x matrix^T, with the matrix cut into panels of a few outputs, each of which is read in one sweep."""
+    """y = x matrix^T, with the matrix cut into panels of a few outputs, each read in one sweep."""
 
     name = "panels"
 
@@ -84,7 +84,7 @@ class PanelProduct(Product):
             self.shares = [(blocks(rows, ROWS, 6), part) for part in parts]
 
     def _cut(self, panels: Array, columns: range, *arrays: Any) -> Iterator[tuple[Any, ...]]:
-        """The whole panels and the narrow last one, each with its columns of ``arrays`` as (panel, ..., column)."""
+        """The whole panels, then the narrow last one, with ``arrays`` cut alike into (panel, ..., column)."""
         edge = columns.stop - len(columns) % PANEL
         for start, stop in (columns.start, edge), (edge, columns.stop):
             if width := min(stop - start, PANEL):

@@ -45,7 +45,7 @@ def free(tensor: Any) -> Strided:
 
 
 class Layout:
-    """A memory descriptor. Those that oneDNN chooses can be blocked and padded, beyond what strides can say."""
+    """A memory descriptor. Those that oneDNN chooses can be blocked and padded, which strides cannot say."""
 
     def __init__(self, constructor: str, *arguments: Any) -> None:
         self._as_parameter_ = library().create(constructor, "dnnl_memory_desc_destroy", *arguments)
@@ -191,7 +191,7 @@ def reorder(
     of: Tensor | None = None,
     attributes: Attributes = PLAIN,
 ) -> Call:
-    """The call that copies ``source`` into ``target``. Each lies as its strides say, or as ``of`` and ``to`` do."""
+    """The call that copies ``source`` to ``target``. Each lies as its strides say, or ``of`` and ``to``."""
     plan = primitive(
         "reorder", source if of is None else of, target if to is None else to, attributes=attributes
     )

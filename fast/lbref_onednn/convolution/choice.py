@@ -1,5 +1,6 @@
 """Which algorithm takes each pass. By default that follows from the shapes alone, so that runs repeat."""
 
+import functools
 import itertools
 import re
 import timeit
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lbref.backend import Recent, Spec, Unsupported
+from lbref.backend import Reference, Spec, Unsupported
 from lbref.ops import Array
 from lbref.ops.window import Axis
 
@@ -32,18 +33,20 @@ POINTS = 216
 #: The names of oneDNN's fallbacks.
 GENERAL_CODE = re.compile(r"\b(gemm|ref)")
 
-_measured = Recent(1024)
-
 
 def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any) -> Any:
     """The pass for ``role``: "forward", "adjoint" or "gradient", where ``epilogue.bias`` asks for dbias."""
-    plans = _candidates(shape, role, epilogue, training, backend.winograd)
-    if not backend.autotune or shape.dtype != np.float32:
-        return next(plans)
-    key = shape, role, epilogue, training, backend.winograd, native.threads()
-    return _measured.find(
-        key, lambda: min(plans, key=lambda plan: _seconds(plan, shape, role, epilogue, training, backend))
-    )
+    if backend.autotune and shape.dtype == np.float32:
+        return _fastest(shape, role, epilogue, training, backend.winograd, native.threads())
+    return next(_candidates(shape, role, epilogue, training, backend.winograd))
+
+
+@functools.lru_cache(1024)
+def _fastest(
+    shape: Geometry, role: str, epilogue: Epilogue, training: bool, winograd: bool, threads: int
+) -> Any:
+    plans = _candidates(shape, role, epilogue, training, winograd)
+    return min(plans, key=lambda plan: _seconds(plan, shape, role, epilogue, training))
 
 
 def _candidates(
@@ -105,9 +108,9 @@ def _cuts(axis: Axis, adjoint: bool) -> list[Cut]:
     return [cut(axis, m, adjoint) for m in sizes or [1]]
 
 
-def _seconds(
-    plan: Any, shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any
-) -> float:
+def _seconds(plan: Any, shape: Geometry, role: str, epilogue: Epilogue, training: bool) -> float:
+    backend = Reference()  # for its memory
+
     def zeros(spec: Spec) -> Array:
         array = backend.empty(spec)
         array.fill(0)

@@ -31,5 +31,7 @@ for head, x, weights, bias in HEADS:
     operands = {Normalize(): [channels, positive(*channels), channels, channels], Sum(): [y], Relu(): []}
     for count in 1, 2, 3:
         for tail in itertools.combinations(operands, count):
+            if Normalize() in tail and isinstance(head, ChannelwiseFullyConnected):
+                continue  # its channels are not its outputs
             inputs = x, weight(*weights), bias, *[shape for op in tail for shape in operands[op]]
             CASES += [Case("fused", Chain.of(head, *tail), *inputs, training=tail == (Relu(),))]
