@@ -81,7 +81,7 @@ class Fusion:
             # An op that could end this kernel or begin the next goes to the next, as a Relu does to a
             # Pooling, where it has fewer entries to touch.
             wanted_next = count < linked and backend.fuses(types[count - 1 : count + 1])
-            if backend.fuses(types[:count]) and not wanted_next:
+            if backend.fuses(types[:count]) and (not wanted_next or backend.fuses(types[: count + 1])):
                 yield _chain(nodes[:count]), count
 
     def _follows(self, before: Sequence[Node], node: Node) -> bool:
