@@ -106,17 +106,19 @@ class Primitive:
             data_type(self.dtype),
         )
         cudnn.cudnnSetConvolutionGroupCount(descriptor, geometry.groups)
-        # Each entry of a ranking suggests a math type too, which could be less precise than the one asked for.
+        # A ranking suggests math types too, but those could be less precise than what was asked for.
         cudnn.cudnnSetConvolutionMathType(descriptor, self.backend.math_type(self.dtype))
         return descriptor
 
     def _choose(self) -> Choice:
         """The first algorithm in cuDNN's ranking that the backend's options allow."""
         backend, which = self.backend, self.which
-        ranking = [result for result in self._ranking() if not result.status]
+        results = self._ranking()
+        ranking = [result for result in results if not result.status]
         racing = {*which.atomic, *(r.algo for r in ranking if r.determinism != Flag.DETERMINISTIC)}
-        # The ranking may leave out algorithms that work, so those come last.
-        for algorithm in [*(which.algorithms(result.algo) for result in ranking), *which.algorithms]:
+        # cuDNN may leave out algorithms that work, so those come last.
+        unranked = sorted({*which.algorithms} - {result.algo for result in results})
+        for algorithm in map(which.algorithms, [result.algo for result in ranking] + unranked):
             if self._allowed(algorithm) and not (backend.deterministic and algorithm in racing):
                 workspace = self._workspace(algorithm)
                 if workspace is not None and workspace <= backend.workspace_limit:

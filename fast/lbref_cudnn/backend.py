@@ -1,5 +1,6 @@
 """The backend: its options, its memory, and how it replays a step."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -59,6 +60,11 @@ class Backend(lbref.backend.Backend):
         #: What has been found out about cuDNN, such as the algorithm for each convolution.
         self.findings = Recent(REMEMBERED)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Handles cannot travel, so a copy is made afresh from the options."""
+        options = {name: getattr(self, name) for name in inspect.signature(Backend).parameters}
+        return partial(Backend, **options), ()
+
     def about(self) -> dict[str, str]:
         return {
             "gpu": self.gpu.name,
@@ -79,7 +85,7 @@ class Backend(lbref.backend.Backend):
         return MATH[self.math] if dtype == np.float32 else Math.DEFAULT_MATH
 
     def layout(self, spec: Spec) -> Spec:
-        """Tensor cores want images with their channels last. cuDNN's other kernels are at home in row-major."""
+        """Tensor cores want images with their channels last. cuDNN's other kernels prefer row-major."""
         tensor_cores = self.math != "exact" and spec.dtype == np.float32 and spec.ndim == 4
         return spec.channels_last() if tensor_cores else spec.ordered()
 

@@ -11,7 +11,7 @@ from .algorithms import FORWARD, INPUT_GRADIENT, KERNEL_GRADIENT, Geometry, Pass
 from .kernel import GpuKernel, around, byte_buffer, lifted, optional, require_indexable, twins
 from .loops import ADD_BIAS, Total
 
-#: As a share of the largest result. It is usual for 4 x 4 tiles in float32, and `lbref verify` holds cuDNN to it.
+#: As a share of the largest result: what is usual for 4 x 4 tiles. `lbref verify` holds cuDNN to it.
 WINOGRAD_ERROR = 2e-5
 
 

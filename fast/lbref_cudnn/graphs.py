@@ -55,7 +55,8 @@ class Replay:
             with _no_collection(), stream, cuda.using_allocator(pool.malloc):
                 self.gpu.follow_stream()
                 for eager, stretch in itertools.groupby(self.calls, is_on_host):
-                    launches += stretch if eager else [_record(stream, list(stretch)).launch]
+                    calls = list(stretch)
+                    launches += calls if eager else [_record(stream, calls).launch]
             self.launches, self._blocks = launches, blocks
         except Exception as error:
             message = f"cudnn: a step could not be captured as a CUDA graph, and runs call by call: {error}"

@@ -96,7 +96,7 @@ def load_cublas(cudnn: Library) -> Library:
 
 
 def locate(name: str) -> str:
-    """The file in one of NVIDIA's wheels or in a conda environment, or else its name, for the system to find."""
+    """The file in one of NVIDIA's wheels or in a conda environment; or its name, for the system to find."""
     in_wheels = [path for folder in sys.path for path in sorted(Path(folder).glob(f"nvidia/*/lib/{name}"))]
     return next((str(path) for path in [*in_wheels, Path(sys.prefix, "lib", name)] if path.exists()), name)
 

@@ -59,7 +59,7 @@ class FullyConnected(GpuKernel):
     def product(
         self, a: Any, b: Any, c: Any, transpose_a: bool = False, transpose_b: bool = False, add: bool = False
     ) -> list[Call]:
-        """c = a b for row-major matrices. cuBLAS reads them as their transposes, so it is asked for b^T a^T."""
+        """c = a b for row-major matrices. cuBLAS sees their transposes, so it is asked for b^T a^T."""
         rows, inner = a.shape[::-1] if transpose_a else a.shape
         columns = b.shape[0 if transpose_b else 1]
         double = self.dtype == np.float64

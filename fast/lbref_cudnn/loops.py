@@ -86,7 +86,7 @@ FOLD = Loop(
 
 
 class Total:
-    """Sums (outer, kept, inner) down to (kept,): a tree of folds in float64, in an order that never varies."""
+    """Sums (outer, kept, inner) down to (kept,): a tree of folds in float64, in a fixed order."""
 
     FAN_IN = 32
 

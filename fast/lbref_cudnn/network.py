@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,7 +94,7 @@ class Network:
             *(descriptors[1], ctypes.byref(bias)),
         )
         shape = self._shape(descriptors[0])
-        if [n for n in shape if n > 1] != [n for n in (rows, columns) if n > 1]:
+        if prod(shape) != rows * columns:
             raise Unsupported(f"cuDNN's matrix {index} of layer {layer} is {shape}, not {(rows, columns)}")
         first, second = (((at.value or 0) - space.data.ptr) // self.dtype.itemsize for at in (matrix, bias))
         return first, second

@@ -82,7 +82,8 @@ POOL = Loop(
     "pool",
     """
     const int c = i % inner, place = i / inner, outer = place / outputs2 / outputs1 / outputs0;
-    const int o2 = place % outputs2, o1 = place / outputs2 % outputs1, o0 = place / outputs2 / outputs1 % outputs0;
+    const int o2 = place % outputs2, o1 = place / outputs2 % outputs1;
+    const int o0 = place / outputs2 / outputs1 % outputs0;
     T result = 0;
     int best = -1;
     #define TAPS(a) for (int j##a = 0, p##a = o##a * stride##a - before##a; j##a < kernel##a; \\
@@ -91,7 +92,8 @@ POOL = Loop(
         const int at = (((outer * inputs0 + p0) * inputs1 + p1) * inputs2 + p2) * inner + c;
         const T value = x[at];
         if (!maximum) result += value;
-        else if (best < 0 || value > result || (value != value && result == result)) result = value, best = at;
+        else if (best < 0 || value > result || (value != value && result == result))  // a NaN wins
+            result = value, best = at;
     }
     y[i] = maximum ? result : result / divisor[place % (outputs0 * outputs1 * outputs2)];
     if (winner) winner[i] = best;

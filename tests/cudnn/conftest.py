@@ -24,10 +24,7 @@ def stand_in():
 @pytest.fixture
 def device(stand_in, monkeypatch):
     """Puts the stand-in in the GPU's place, and gives its state."""
-    open_library = libraries.open_library
-    monkeypatch.setattr(libraries, "import_cupy", stand_in.CuPy)
-    monkeypatch.setattr(libraries, "open_library", lambda *args: stand_in.Hybrid(open_library(*args)))
-    stand_in.reset()
+    stand_in.install(monkeypatch.setitem)
     yield stand_in.state
     gc.collect(1)
     assert not stand_in.state.misuses, stand_in.state.misuses[0]

@@ -72,22 +72,22 @@ def test_a_missing_sub_library_of_the_real_cudnn(stand_in, tmp_path, part):
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("source", "alone", "message"),
     [
-        ("long cudnnGetVersion() { return 8907; }", "version 8907, not cuDNN 9"),
-        ("long cudnnGetVersion() { return 100100; }", "version 100100, not cuDNN 9"),
-        ("int something_else;", "is not one whole cuDNN 9"),
+        ("long cudnnGetVersion() { return 8907; }", True, "not version 9, so reinstall it"),
+        ("long cudnnGetVersion() { return 8907; }", False, "version 8907, not cuDNN 9"),
+        ("long cudnnGetVersion() { return 100100; }", False, "version 100100, not cuDNN 9"),
+        ("long cudnnGetVersion() { return 92900; }", False, "cannot load libcudnn_engines_tensor_ir"),
+        ("int something_else;", False, "is not one whole cuDNN 9"),
     ],
 )
-def test_a_library_that_is_not_cudnn_9(device, stand_in, monkeypatch, tmp_path, source, message):
+def test_a_library_that_is_not_cudnn_9(device, monkeypatch, tmp_path, source, alone, message):
     path = tmp_path / "libcudnn.so"
     subprocess.run(["gcc", "-shared", "-x", "c", "-", "-o", path], input=source, text=True, check=True)
-    link_cudnn(tmp_path, without="libcudnn.so.9")
+    if not alone:
+        link_cudnn(tmp_path, without="libcudnn_engines_tensor_ir.so.9")
     monkeypatch.setenv("LBREF_CUDNN_LIBRARY", str(path))
     with pytest.raises(BackendUnavailable, match=f"{message}.*pip install"):
-        get_backend("cudnn")
-    (tmp_path / "libcudnn_graph.so.9").unlink()  # as in an installation of that version alone
-    with pytest.raises(BackendUnavailable, match="not version 9, so reinstall it"):
         get_backend("cudnn")
 
 

@@ -56,7 +56,7 @@ def test_nvrtc_compiles_every_kernel_in_both_dtypes(device, stand_in):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_window_stays_on_cudnn(backend, seed):
-    """Ranks of a distributed model have thin inputs with uneven padding, which may be all that a window sees."""
+    """A distributed model has thin inputs with uneven padding, which may be all that a window sees."""
     rng = np.random.default_rng(seed)
     rank, groups = rng.integers(1, 4).item(), rng.integers(1, 3).item()
     inputs, size, stride, dilation = (tuple(row) for row in rng.integers(1, 4, (4, rank)).tolist())
@@ -132,7 +132,7 @@ def test_an_algorithm_that_the_ranking_leaves_out_is_still_found(device, backend
     [
         ("all race", "Convolution/3-d"),
         ("stores cells unclipped", "LSTM/clipped"),
-        ("transposed matrices", "GRU/plain"),
+        ("padded matrices", "GRU/plain"),
     ],
 )
 def test_array_code_takes_what_a_cudnn_would_do_differently(device, quirk, case):
@@ -145,7 +145,8 @@ def test_array_code_takes_what_cudnn_cannot_express(backend):
     square = (2, 3, 4), (16, 4), (16, 4), (16,), (16,), None, None, None, (4, 4)
     assert plan(backend, ops.LSTM(), *square).label == "cudnn:cupy"
     assert plan(backend, ops.RNN(), (1, 65536, 1), (1, 1), (1, 1), (1,), (1,)).label == "cudnn:cupy"
-    assert plan(backend, ops.BatchNormalization(), (65536, 2), (2,), (2,)).label == "cudnn:cupy"
+    for batch in 1, 65536:
+        assert plan(backend, ops.BatchNormalization(), (batch, 2), (2,), (2,)).label == "cudnn:cupy"
 
 
 def test_what_no_kernel_can_do_is_refused_with_the_reason(device, backend):

@@ -1,6 +1,7 @@
 """Whole models under the stand-in, against the reference backend."""
 
 import gc
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,6 +124,38 @@ def test_gradcheck_and_compare_of_a_model(device, name):
     assert (report := lb.compare(model, batch, backend="cudnn")).passed, report
 
 
+def test_two_ranks_train_like_one(device):
+    """Halo exchanges and allreduces need the host, so they run between graphs."""
+    net = zoo.digits_cnn(4)
+
+    def train(comm, backend="cudnn"):
+        strategy = comm and lb.ParallelStrategy(height_groups=2)
+        model, optimizer = net.model(backend=backend, comm=comm, parallel_strategy=strategy), lb.SGD(0.01)
+        return [model.train_step(net.random_batch(4, seed), optimizer) for seed in range(3)]
+
+    np.testing.assert_allclose(lb.simulate(2, train), [train(None, "reference")] * 2, rtol=1e-5)
+    assert device.counts["graphs"] > 20
+
+
+@pytest.mark.parametrize(
+    ("home", "own"), [("cudnn", "reference"), ("reference", "cudnn"), ("cudnn", "cudnn")]
+)
+def test_a_layer_may_have_a_backend_of_its_own(device, home, own):
+    image = lb.Input((1, 5, 5), name="image")
+    net = zoo.classifier(lb.FullyConnected(lb.Convolution(image, 2, 3, backend=own), num_neurons=3))
+    ours, reference = net.model(backend=home), net.model(backend="reference", uniform=True)
+    for model in ours, reference:
+        model.fit(net.random_batch(6), lb.SGD(0.1), batch_size=2, progress=False)
+    assert_close(ours.weights, reference.weights, 1e-5)
+
+
+def test_a_pickled_model_keeps_its_backends_options(device):
+    model = zoo.digits_cnn(4).model(backend=get_backend("cudnn", math="tf32", workspace_limit=5000))
+    copy = pickle.loads(pickle.dumps(model))
+    assert (copy.backend.math, copy.backend.workspace_limit) == ("tf32", 5000)
+    assert_close(copy.weights, model.weights, 0)
+
+
 def test_describe_tells_native_kernels_from_array_code(device):
     text = str(zoo.lenet5().model(backend="cudnn").describe())
     assert all(f"cudnn:{kernel}" in text for kernel in ("convolution", "cublas", "cupy"))
@@ -160,7 +193,7 @@ def test_a_step_that_cannot_be_captured_warns_once_and_stays_right(device, monke
     with pytest.warns(RuntimeWarning, match="could not be captured.*cuBLAS") as caught:
         for model in [ours, reference] * 3:
             model.train_step(net.random_batch(3), optimizer)
-    assert len(caught) == 1 and device.capture is None and gc.isenabled()
+    assert len(caught) == 1 and gc.isenabled()
     assert_close(ours.weights, reference.weights, 1e-5)
 
 

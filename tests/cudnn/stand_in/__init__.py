@@ -4,15 +4,19 @@ It was written from the same headers and documents as the backend, so the two ca
 What needs no device is real: the libraries, their descriptors and shape rules, NVRTC, and CuPy's signatures.
 """
 
+import operator
+import sys
 from types import SimpleNamespace
 
 import cupy as real_cupy
 
+from lbref_cudnn import libraries
+
 from . import arrays, device, headers, kernels, recurrent, windows
-from .device import reset, state
+from .device import reset, state, thread
 from .library import Hybrid
 
-__all__ = ["CuPy", "Hybrid", "headers", "recurrent", "reset", "state", "windows"]
+__all__ = ["CuPy", "headers", "install", "recurrent", "state", "windows"]
 
 
 class CuPy:
@@ -25,7 +29,7 @@ class CuPy:
         MemoryPool=device.MemoryPool,
         Stream=device.Stream,
         using_allocator=device.using_allocator,
-        get_current_stream=lambda: state.stream,
+        get_current_stream=lambda: thread.stream,
         memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
         runtime=SimpleNamespace(
             getDevice=lambda: state.gpu, getDeviceProperties=lambda gpu: {"name": b"stand-in (no GPU)"}
@@ -34,3 +38,11 @@ class CuPy:
 
     def __getattr__(self, name):
         return arrays.module_function(name)
+
+
+def install(replace=operator.setitem):
+    """From now on the backend finds the stand-in, in a fresh state."""
+    open_library = libraries.open_library
+    replace(sys.modules, "cupy", CuPy())
+    replace(vars(libraries), "open_library", lambda *args: Hybrid(open_library(*args)))
+    reset()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 
-from .device import launch, refuse_capture, state
+from .device import launch, refuse_capture, state, thread
 
 WRITERS = {"copyto", "fill", "at", "setitem"}
 PRODUCTS = {"matmul", "dot", "tensordot", "einsum"}  # CuPy does these in cuBLAS
@@ -97,7 +97,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
 def empty(shape, dtype):
     shape, dtype = tuple(np.atleast_1d(shape).astype(int).tolist()), np.dtype(dtype)
-    memory = state.allocator(int(np.prod(shape)) * dtype.itemsize).mem
+    memory = thread.allocator(int(np.prod(shape)) * dtype.itemsize).mem
     return ndarray(memory.bytes.view(dtype).reshape(shape), memory)
 
 
@@ -146,7 +146,7 @@ def compute(name, function, args, kwargs):
                 return ndarray(result, operand.memory)
         new = empty(result.shape, result.dtype)
         new.memory.touch()
-        host, again = new.host, state.capture is not None
+        host, again = new.host, thread.capture is not None
         launch(lambda: np.copyto(host, work() if again else result))
         return new
 

@@ -1,6 +1,7 @@
 """Device memory, streams and graphs. The classes have the names and the rules of those in ``cupy.cuda``."""
 
 import bisect
+import threading
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -13,23 +14,19 @@ GUARD = 512
 
 #: What tests read and set. ``reset`` says what it holds.
 state = SimpleNamespace()
-_starts, _live = [], weakref.WeakValueDictionary()
+_starts, _live, _lock = [], weakref.WeakValueDictionary(), threading.RLock()
 
 
 def reset():
     vars(state).update(
         gpu=0,
         largest_allocation=1 << 31,
-        stream=Stream(),
-        allocator=lambda size: MemoryPointer(Memory(size), 0),
-        capture=None,  # the graph that is being recorded
         counts=Counter(),  # of launches, graph launches, allocations, and bytes to and from the host
         calls=[],  # (name, arguments) of the calls that took a library's handle
         failures={},  # the status that a function is to return, by its name
         misuses=[],
         quirks=set(),  # ways in which a cuDNN might differ from the usual stand-in
     )
-    state.default_stream = state.stream
 
 
 class Memory:
@@ -43,12 +40,17 @@ class Memory:
         self.bytes, self.guard = np.split(block[-block.ctypes.data % GUARD :], [size])
         self.ptr = block.ctypes.data + -block.ctypes.data % GUARD
         _live[self.ptr] = self
-        bisect.insort(_starts, self.ptr)
-        weakref.finalize(self, lambda ptr: _starts.pop(bisect.bisect_left(_starts, ptr)), self.ptr)
+        with _lock:
+            bisect.insort(_starts, self.ptr)
+
+    def __del__(self):
+        with _lock:
+            if hasattr(self, "ptr"):
+                _starts.remove(self.ptr)
 
     def touch(self):
-        if state.capture:
-            state.capture.memories.append(weakref.ref(self))
+        if thread.capture:
+            thread.capture.memories.append(weakref.ref(self))
 
 
 class MemoryPointer:
@@ -65,20 +67,19 @@ class MemoryPool:
 
 @contextmanager
 def using_allocator(allocator):
-    before, state.allocator = state.allocator, allocator
+    before, thread.allocator = thread.allocator, allocator
     try:
         yield
     finally:
-        state.allocator = before
+        thread.allocator = before
 
 
 def at(address, count, dtype):
     """The entries that a raw device pointer points at."""
     assert address, "a null pointer where memory is needed"
-    memory, nbytes = (
-        _live[_starts[bisect.bisect_right(_starts, address) - 1]],
-        count * np.dtype(dtype).itemsize,
-    )
+    with _lock:
+        memory = _live[_starts[bisect.bisect_right(_starts, address) - 1]]
+    nbytes = count * np.dtype(dtype).itemsize
     start = address - memory.ptr
     assert 0 <= start <= len(memory.bytes) - nbytes, (
         "a pointer to memory that is freed, too small or the host's"
@@ -95,22 +96,33 @@ class Stream:
         self.ptr, self.non_blocking = Stream.made, non_blocking
 
     def __enter__(self):
-        self.before, state.stream = state.stream, self
+        self.before, thread.stream = thread.stream, self
         return self
 
     def __exit__(self, *error):
-        state.stream = self.before
+        thread.stream = self.before
 
     def begin_capture(self):
-        assert self.non_blocking and not state.capture and state.stream is self
-        state.capture = Graph()
+        assert self.non_blocking and not thread.capture and thread.stream is self
+        thread.capture = Graph()
 
     def end_capture(self):
-        graph, state.capture = state.capture, None
+        graph, thread.capture = thread.capture, None
         return graph
 
     def synchronize(self):
         refuse_capture("waiting for a stream")
+
+
+class Thread(threading.local):
+    stream = Stream()
+    capture = None  # the graph that is being recorded
+
+    def allocator(self, size):
+        return MemoryPointer(Memory(size), 0)
+
+
+thread = Thread()
 
 
 class Graph:
@@ -129,8 +141,8 @@ class Graph:
 
 
 def launch(work):
-    if state.capture:
-        state.capture.work.append(work)
+    if thread.capture:
+        thread.capture.work.append(work)
     else:
         state.counts["launches"] += 1
         with np.errstate(all="ignore"):
@@ -138,5 +150,5 @@ def launch(work):
 
 
 def refuse_capture(what):
-    if state.capture:
+    if thread.capture:
         raise RuntimeError(f"{what} is not permitted while a stream is capturing")

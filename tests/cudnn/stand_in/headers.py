@@ -39,7 +39,8 @@ def text():
 @functools.cache
 def prototype(function):
     """The type of the result, and the type of each parameter by its name. An array is a pointer."""
-    result, listed = re.search(rf"(\w+ ?\*?) ?\b{function}\(([^)]*)\) ?;", text()).groups()
+    found = re.search(rf"{function}\(([^)]*)\) ?;", text())
+    result, listed = re.search(r"(\w+ ?\*?) ?$", text()[found.start() - 99 : found.start()])[1], found[1]
     parts = re.findall(r" ?([^,]+?) ?\b(\w+)(\[\])? ?(?:,|$)", "" if listed == "void" else listed)
     return result.replace(" ", ""), {name: kind + "*" * bool(array) for kind, name, array in parts}
 

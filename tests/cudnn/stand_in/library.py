@@ -16,7 +16,7 @@ import torch
 from lbref_cudnn.libraries import locate
 
 from . import headers
-from .device import at, launch, refuse_capture, state
+from .device import at, launch, refuse_capture, state, thread
 
 BAD_PARAM, NOT_SUPPORTED = 2000, 3000
 ROOM = 256  # for the arrays that a getter fills
@@ -47,7 +47,8 @@ class Hybrid:
             return self.dll[name]
         if name not in CALLBACKS:
             kinds = map(headers.ctype, headers.prototype(name)[1].values())
-            CALLBACKS[name] = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(lambda *values: receive(name, values))
+            callback = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(lambda *values: receive(name, values))
+            CALLBACKS.setdefault(name, callback)  # one that another thread has handed out must stay
         function = self.dll._FuncPtr(ctypes.cast(CALLBACKS[name], ctypes.c_void_p).value)
         function.__name__ = name
         return function
@@ -62,7 +63,7 @@ def receive(name, values):
         vars(a).update({key: decode(kind, a.raw[key]) for key, kind in kinds.items()})
         work = FUNCTIONS[name](a)
         if work:
-            assert a.handle.stream == state.stream.ptr, "the handle is on another stream than CuPy"
+            assert a.handle.stream == thread.stream.ptr, "the handle is on another stream than CuPy"
             state.calls.append(a)
             launch(work)
     except Declined:
@@ -199,7 +200,6 @@ def destroy(a):
 
 @stands_in("cudnnSetStream", "cublasSetStream_v2")
 def set_stream(a):
-    refuse_capture("changing a handle's stream")
     a.handle.stream, a.handle.workspace = a.streamId, None
 
 

@@ -52,8 +52,8 @@ def weight_params(a):
     for kind, descriptor, address in (("matrix", a.mDesc, a.mAddr), ("bias", a.bDesc, a.bAddr)):
         offset, (rows, columns) = places.get((a.pseudoLayer, a.linLayerID, kind), (None, (0, 0)))
         host(address).value = 0 if offset is None else a.weightSpace + offset * itemsize
-        if "transposed matrices" in state.quirks:
-            rows, columns = columns, rows
+        if "padded matrices" in state.quirks:
+            columns += 1
         if offset is not None:
             shape, strides = (
                 (ctypes.c_int * 3)(1, rows, columns),
