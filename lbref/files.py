@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from .formats import checkpoint
@@ -30,9 +31,10 @@ def load(path: PathLike, ops: Iterable[Any] = (), **keywords: Any) -> Model:
 def import_onnx(
     source: Any, input_dims: InputDims = None, batch_axes: Mapping[str, int] | None = None, **keywords: Any
 ) -> Model:
-    """A model from an ONNX file or ``ModelProto``, with the graph's own names and axis order, for any batch size.
+    """A model from an ONNX file or ``ModelProto``, with the graph's own names and axis order.
 
-    By input's name: ``input_dims`` replaces the declared dims, and ``batch_axes`` the guess at the batch axis.
+    It takes any batch size. By input's name, ``input_dims`` replaces the declared dims, and ``batch_axes``
+    the guess at which axis is the batch.
     """
     from .formats import onnx
 
@@ -57,21 +59,19 @@ def import_prototext(
 ) -> Any:
     """A model from one or several files of LBANN's, or the optimizer if they hold no model.
 
-    ``input_dims`` gives each input's dims, by its name or its data field. ``outputs`` names layers; by default
-    they are the predictions. The model has the files' ``.optimizer`` and ``.metrics``, and lists ``.skipped``.
+    ``input_dims`` gives each input's dims, by its name or its data field. ``outputs`` names layers, by
+    default the predictions. The model has the files' ``.optimizer`` and ``.metrics``, and ``.skipped``.
     """
     from .formats import prototext
 
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     document = prototext.parse(paths)
     if document.proto.model.layer:
-        result = _model(prototext.read(document, input_dims or {}, outputs), keywords)
+        result: Any = _model(prototext.read(document, input_dims or {}, outputs), keywords)
     else:
         result = prototext.read_optimizer(document)
         skipped = f", only {', '.join(document.skipped)}" if document.skipped else ""
-        require(
-            result, f"{', '.join(map(os.fspath, paths))}: there are no layers and no sgd or adam{skipped}"
-        )
+        require(result, f"{', '.join(map(str, paths))}: there are no layers and no sgd or adam{skipped}")
     if document.skipped:
         warnings.warn(f"skipped {', '.join(document.skipped)}", stacklevel=2)
     return result
@@ -84,7 +84,7 @@ def export_prototext(model: Model, path: PathLike, optimizer: Any = None, values
     """
     from .formats import prototext
 
-    parts = model.network, model.gather_weights(), model.frozen, model.parallel_strategy
+    parts = Path(path), model.network, model.gather_weights(), model.frozen, model.parallel_strategy
     write_once(
         model.comm, path, lambda: prototext.write(*parts, optimizer or model.optimizer, values).encode()
     )
@@ -99,6 +99,8 @@ def open_model(path: PathLike, input_dims: InputDims = None, **keywords: Any) ->
         return load(path, **keywords)
     if start[:1] == b"\x08":  # protobuf's tag for the first field, the IR version
         return import_onnx(path, input_dims, **keywords)
+    damaged = Path(path).suffix in (".onnx", ".safetensors")
+    require(not damaged, f"{os.fspath(path)} is corrupt: it does not begin as such a file does")
     model = import_prototext(path, input_dims, **keywords)
     require(isinstance(model, Model), f"{os.fspath(path)} holds an optimizer, but no model")
     return model

@@ -131,13 +131,12 @@ def read(path: PathLike, classes: Iterable[Any] = ()) -> Contents:
         )
         require(network.weights == weights, "its weights are not those of its layers")
         optimizer = decode(description["optimizer"])
-        counts = {
-            key: require_count(key, description[key], 0) for key in ("seed", "step_count", "epoch_count")
-        }
+        counts = [require_count(key, description[key], 0) for key in ("seed", "step_count", "epoch_count")]
         state = None if optimizer is None else _under("optimizer/", arrays)
-        return Contents(
-            network, list(description["frozen"]), optimizer and require_optimizer(optimizer), state, **counts
-        )
+        optimizer = optimizer and require_optimizer(optimizer)
+        contents = Contents(network, list(description["frozen"]), optimizer, state)
+        contents.seed, contents.step_count, contents.epoch_count = counts
+        return contents
 
 
 def _open(path: PathLike) -> tuple[str, dict[str, Array]]:
@@ -148,7 +147,7 @@ def _open(path: PathLike) -> tuple[str, dict[str, Array]]:
                 metadata.get("format") == FORMAT, "it is a safetensors file, but not a checkpoint of lbref"
             )
             version = metadata.get("format_version")
-            newer = f"its format version is {version}, and this release reads up to {VERSION}: it needs a newer lbref"
+            newer = f"its format version is {version}, not {VERSION}: it needs a newer release of lbref"
             require(version == str(VERSION), newer)
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (safetensors.SafetensorError, TypeError) as error:

@@ -13,6 +13,8 @@ from ..ops import Array
 
 #: The most weights that a file may ask for without holding them.
 MAX_VALUES = 2**29
+#: The longest axis that it may give a tensor.
+MAX_SIZE = 2**24
 
 
 @dataclass
@@ -49,7 +51,15 @@ def reading(part: str) -> Iterator[None]:
             yield
     except ValueError:
         raise
-    except (LookupError, AttributeError, TypeError, ArithmeticError, MemoryError, RecursionError) as error:
+    except (
+        LookupError,
+        AttributeError,
+        TypeError,
+        ArithmeticError,
+        MemoryError,
+        RecursionError,
+        EOFError,
+    ) as error:
         raise ValueError(f"{part} is malformed ({type(error).__name__}: {error})") from error
 
 

@@ -54,13 +54,14 @@ _GRID = " ".join(
 )
 _ENTRYWISE = "learn_rate weight_decay clip_norm"
 
-#: The same for other objects. An op of ``lbref.ops``, or a class of the user's, is stored with all its fields.
+#: The same for other objects. An op, ours or the user's, is stored with all its fields.
 OBJECTS: dict[str, tuple[type, str]] = {
     "SGD": (training.SGD, f"{_ENTRYWISE} momentum nesterov"),
     "Adam": (training.Adam, f"{_ENTRYWISE} beta1 beta2 eps adamw_weight_decay eps_before_correction"),
     "KFAC": (
         KFAC,
-        "optimizer damping kronecker_decay factor_interval inverse_interval kl_clip disable_layers max_factor_size",
+        "optimizer damping kronecker_decay factor_interval inverse_interval kl_clip disable_layers "
+        "max_factor_size",
     ),
     "StepDecay": (training.StepDecay, "learn_rate every factor"),
     "CosineDecay": (training.CosineDecay, "learn_rate steps warmup final"),
@@ -69,11 +70,11 @@ OBJECTS: dict[str, tuple[type, str]] = {
         f"{_GRID} replications enable_subgraph sub_branch_tag sub_branch_resource_percentage collective_join",
     ),
 }
-OPS = {f"ops.{name}": op for name, op in vars(ops).items() if dataclasses.is_dataclass(op)}
+OPS: dict[str, Any] = {f"ops.{name}": op for name, op in vars(ops).items() if dataclasses.is_dataclass(op)}
 
 
 def encode(value: Any, arrays: dict[str, Array]) -> Any:
-    """A setting as JSON. A tuple is a JSON array, and whatever JSON lacks is an object that says what it is."""
+    """A setting as JSON. A tuple is an array, and whatever JSON lacks is an object that says what it is."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
@@ -151,7 +152,7 @@ class Decoder:
 
 def _instance(kind: Any, settings: dict[str, Any]) -> Any:
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_asdict"):
-        return kind(**settings)  # type: ignore[operator]
+        return kind(**settings)
     plain = object.__new__(kind)  # its attributes were saved, and those need not be its arguments
     vars(plain).update(settings)
     return plain

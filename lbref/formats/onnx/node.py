@@ -13,6 +13,7 @@ from ...ops import Array
 from ...ops.base import require
 from ..contents import supported, weight_of
 from ..disk import inside
+from . import gates
 from .views import FIX_DIMS, View
 
 
@@ -54,7 +55,7 @@ class Node:
         self.proto, self.scope, self.operator = proto, scope, proto.op_type
         for name in filter(None, proto.input):
             require(name in scope.values, f"nothing before it gives its input {name!r}")
-        self.inputs = [scope.values[name] if name else None for name in proto.input]
+        self.inputs: list[Any] = [scope.values[name] if name else None for name in proto.input]
         self.attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self.attributes)
 
@@ -114,10 +115,11 @@ class Node:
         One bias in common is not enough: exporters store equal vectors once, such as all those still at 0.
         """
         names = tuple(name for name, x in zip(self.proto.input, self.inputs) if isinstance(x, np.ndarray))
-        weights = {}
+        weights: dict[str, Weight] = {}
         for key, values in arrays.items():
             if values is not None:
-                identity = (names[:1], values.shape, values.strides) if not weights else (names, key)
+                form = self.operator if self.operator in gates.ORDER else None, values.shape, values.strides
+                identity = (names, key, *form) if weights else (names[0], *form)
                 weights[key] = self.scope.shared.setdefault(identity, weight_of(values))
         return weights
 

@@ -13,29 +13,34 @@ from ...ops.base import require
 from ..contents import supported, weight_of
 from .constants import bounded
 from .node import Node
-from .views import FIX_DIMS, View, per_sample, reshape, transpose, unshaped
+from .views import FIX_DIMS, View, per_sample, reshape, transpose, unshaped, with_batch
 
 
 def gemm(node: Node) -> View:
-    x, matrix = node.real(node.choice("transA", 0, 1)), node.constant(1, "B")
+    batch_axis, matrix = node.choice("transA", 0, 1), node.constant(1, "B")
+    # With the batch size fixed, the first state of an unrolled recurrent cell is a constant.
+    x = (
+        node.real(batch_axis)
+        if isinstance(node.inputs[0], View)
+        else with_batch(node.inputs[0], batch_axis).layer
+    )
     require(len(x.dims) == 1 and matrix.ndim == 2, "it multiplies two matrices")
     matrix, bias = matrix if node.choice("transB", 0, 1) else matrix.T, node.constant(2, "C")
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    if bias is not None:
-        bias = beta * np.broadcast_to(per_sample(bias, 2, 0), len(matrix))
-    weights: Any = {"matrix": alpha * matrix, "bias": bias}
-    weights = node.weights(matrix=matrix, bias=bias) if alpha == beta == 1 else weights
-    return View(_affine_map(x, weights["matrix"], weights.get("bias")))
+    bias = None if bias is None else np.broadcast_to(per_sample(bias, 2, 0), len(matrix))
+    if alpha == beta == 1:
+        return View(_affine_map(x, **node.weights(matrix=matrix, bias=bias)))
+    return View(_affine_map(x, alpha * matrix, None if bias is None else beta * bias))
 
 
 def matmul(node: Node) -> View:
     x, matrix = node.view(), node.constant(1, "B")
     supported(matrix.ndim == 2, f"its input B must be a matrix, got shape {matrix.shape}")
-    x.dim(-1)
-    return x.holding(_affine_map(node.real(x.batch_axis), node.weights(matrix=matrix.T)["matrix"], None))
+    x.dim(-1)  # refuses a product over the batch
+    return x.holding(_affine_map(node.real(x.batch_axis), node.weights(matrix=matrix.T)["matrix"]))
 
 
-def _affine_map(x: Layer, matrix: Any, bias: Any) -> Layer:
+def _affine_map(x: Layer, matrix: Any, bias: Any = None) -> Layer:
     """Along the last dim."""
     (*others, _), (outputs, inputs) = x.dims, matrix.shape
     require(x.dims[-1] == inputs, f"a matrix for {inputs} inputs does not fit dims {x.dims}")
@@ -144,7 +149,7 @@ def _with_bias(node: Node, x: Layer, values: Array) -> Layer | None:
 
 
 def _scale_bias(x: Layer, key: str, values: Array, learned: bool) -> Layer:
-    """``x`` times a constant or plus one, as ``key`` says. The constant has as many axes as ``x`` has dims."""
+    """``x`` times a constant or plus one, as ``key`` says. It has an axis for each of the dims."""
     if key == "scale" and values.size == 1:
         return layers.Scale(x, values.item())
 

@@ -12,11 +12,11 @@ from ...ops.base import require
 from ..contents import supported
 from .constants import Size, bounded, slices
 from .node import Node
-from .views import FIX_DIMS, BatchAxisError, View, resolve, with_batch
+from .views import FIX_DIMS, TO_THE_END, BatchAxisError, View, resolve, with_batch
 
 
 def shape(node: Node) -> Array:
-    return np.array(node.inputs[0].shape, object)[node.attribute("start", 0) : node.attribute("end")]
+    return np.array(node.inputs[0].shape, "O")[node.attribute("start", 0) : node.attribute("end")]
 
 
 def reshape(node: Node) -> View:
@@ -109,10 +109,11 @@ def pad(node: Node) -> View:
     supported(not x.integer, "its input holds integers")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before or after:
-            x, dim = x.sliced(axis, max(-before, 0), after if after < 0 else 2**31), x.dim(axis)
+            x, dim = x.sliced(axis, max(-before, 0), after if after < 0 else TO_THE_END), x.dim(axis)
             left, right = ([*x.layer.dims[:dim], size, *x.layer.dims[dim + 1 :]] for size in (before, after))
             supported(None not in left, f"it pads beside a free axis: {FIX_DIMS}")
-            first, last = ([layers.Constant(value, bounded(d))] if d[dim] > 0 else [] for d in (left, right))
+            first = [layers.Constant(value, bounded(left))] if before > 0 else []
+            last = [layers.Constant(value, bounded(right))] if after > 0 else []
             x = x.holding(_joined([*first, x.layer, *last], dim))
     return x
 
@@ -157,7 +158,7 @@ def cast(node: Node) -> View:
     return x.holding(layers.Scale(x.layer, 1)) if x.integer and "INT" not in to else x
 
 
-READERS = {
+READERS: dict[str, Any] = {
     "Identity": Node.view,
     "Cast": cast,
     "Shape": shape,

@@ -1,4 +1,4 @@
-"""Operators that slide a window, and those that are one in disguise: reductions and upsampling."""
+"""Operators that slide a window, and reductions, whose window is a whole axis."""
 
 from math import prod
 from typing import Any
@@ -7,13 +7,11 @@ import numpy as np
 
 from ... import layers
 from ...layers import Layer
-from ...ops import Array
 from ...ops.base import require
 from ...ops.window import slide
-from ..contents import supported, weight_of
-from .constants import Size, bounded
+from ..contents import supported
 from .node import Node
-from .views import FIX_DIMS, View, reshape, transpose
+from .views import FIX_DIMS, View, reshape
 
 
 def conv(node: Node) -> View:
@@ -54,7 +52,21 @@ def pool(node: Node) -> View:
     mode = "max" if node.operator == "MaxPool" else averages[node.choice("count_include_pad", 0, 1)]
     window = _window(node, x, None)
     ceil_mode = node.choice("ceil_mode", 0, 1) and _auto_pad(node) == "NOTSET"
-    return View(layers.Pooling(x, mode, **window, padding=_padding(node, x, window), ceil_mode=ceil_mode))
+    y = layers.Pooling(x, mode, **window, padding=_padding(node, x, window), ceil_mode=ceil_mode)
+    if not disputed(y.op):
+        return View(y)
+    supported(None not in x.dims[1:], f"attribute ceil_mode=1 with dilations needs fixed dims: {FIX_DIMS}")
+    padding = [(axis.before, max(axis.after, axis.overhang)) for axis in y.op.window((1, *x.dims))]
+    return View(layers.Pooling(x, mode, **window, padding=padding))
+
+
+def disputed(op: Any) -> bool:
+    """Whether what ``ceil_mode`` adds may count towards this pooling's averages.
+
+    For PyTorch, ONNX Runtime and us it never does. For ONNX's reference it does, and its tests hold
+    importers to that with dilated windows, which PyTorch does not have.
+    """
+    return op.mode == "average" and op.ceil_mode and np.max(op.dilation) > 1
 
 
 def _window(node: Node, x: Layer, kernel: Any) -> dict[str, Any]:
@@ -123,73 +135,6 @@ def _reduced(x: Layer, dims: Any, mode: str) -> Layer:
     return reshape(y, y.dims[1:])
 
 
-def resize(node: Node) -> View:
-    """Upsampling is linear, so it is one of our layers with weights that are not trained."""
-    x = node.real()
-    node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # of modes that are refused below
-    node.choice("antialias", 0)
-    node.choice("keep_aspect_ratio_policy", "stretch")
-    factors = _factors(node)
-    mode, rounding = (
-        node.choice("mode", "nearest", "linear"),
-        node.attribute("nearest_mode", "round_prefer_floor"),
-    )
-    old = node.scope.opset < 11
-    rules = ("asymmetric",) if old else ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
-    rule = node.choice("coordinate_transformation_mode", *rules)
-    if mode == "linear":
-        for dim, factor in enumerate(factors, 1):
-            x = _interpolated(x, dim, factor, rule) if factor > 1 else x
-        return View(x)
-    repeats = old or (rounding == "floor" if rule == "asymmetric" else "half" in rule and "round" in rounding)
-    supported(repeats, f"attribute nearest_mode={rounding!r} is not supported with {rule!r}")
-    channels: Any = x.dims[0]
-    stamp = {"kernel": weight_of(np.ones(bounded((channels, 1, *factors))), trainable=False)}
-    return View(
-        layers.Deconvolution(x, channels, factors, factors, groups=channels, has_bias=False, weights=stamp)
-    )
-
-
-def _factors(node: Node) -> tuple[int, ...]:
-    x, sizes = node.view(), node.setting("sizes", 3, sizes=True)
-    axes = [x.axis(axis) for axis in node.attribute("axes", range(x.ndim))]
-    scales = node.setting("scales", 1 if node.scope.opset < 11 else 2)
-    if sizes:
-        scales = [_ratio(x.shape[axis], size, node.scope.batch) for axis, size in zip(axes, sizes)]
-    batch, channel, *factors = (dict(zip(axes, scales, strict=True)).get(axis, 1) for axis in range(x.ndim))
-    whole = batch == channel == 1 and all(factor >= 1 and factor % 1 == 0 for factor in factors)
-    supported(whole, f"scales={scales} must be whole numbers, on the spatial axes")
-    return tuple(map(int, factors))
-
-
-def _ratio(old: Any, new: Any, batch: int | None) -> float:
-    if old is Size.BATCH:
-        return new in (old, batch)
-    supported(isinstance(old, int) and isinstance(new, int), f"its input sizes is not fixed: {FIX_DIMS}")
-    return new / old
-
-
-def _interpolated(x: Layer, dim: int, factor: int, rule: str) -> Layer:
-    """One matrix, applied to every line along ``dim``."""
-    supported(None not in x.dims, f"linear interpolation needs fixed dims: {FIX_DIMS}")
-    order = [*[other for other in range(len(x.dims)) if other != dim], dim]
-    lines: Any = transpose(x, order)
-    *others, size = lines.dims
-    matrix = {"matrix": weight_of(_interpolation(size, factor, rule), trainable=False)}
-    lines = reshape(lines, (prod(others), size))
-    y = layers.ChannelwiseFullyConnected(lines, size * factor, has_bias=False, weights=matrix)
-    return transpose(reshape(y, (*others, size * factor)), np.argsort(order).tolist())
-
-
-def _interpolation(size: int, factor: int, rule: str) -> Array:
-    outputs = np.arange(bounded((size * factor, size))[0])
-    if rule == "align_corners":
-        places = outputs * (size - 1) / (size * factor - 1)
-    else:
-        places = outputs / factor if rule == "asymmetric" else (outputs + 0.5) / factor - 0.5
-    return np.maximum(1 - np.abs(places.clip(0, size - 1)[:, None] - np.arange(size)), 0)
-
-
 READERS = {
     "Conv": conv,
     "ConvTranspose": conv_transpose,
@@ -200,5 +145,4 @@ READERS = {
     "ReduceMean": reduce,
     "ReduceMax": reduce,
     "ReduceSum": reduce,
-    "Resize": resize,
 }

@@ -13,9 +13,9 @@ from onnx import helper
 from ... import layers
 from ...layers import Layer, Network, UnknownName
 from ...ops.base import require
-from ..contents import Contents, Names, reading, supported
+from ..contents import MAX_SIZE, Contents, Names, reading, supported
 from ..disk import PathLike, read_at_most
-from . import read_maths, read_recurrent, read_shapes, read_windows
+from . import read_maths, read_recurrent, read_resize, read_shapes, read_windows
 from .builder import pruned
 from .constants import FOLDS, settled
 from .node import Node, Scope
@@ -26,9 +26,9 @@ READERS: dict[str, Callable[[Node], Any]] = {
     **read_recurrent.READERS,
     **read_shapes.READERS,
     **read_windows.READERS,
+    "Resize": read_resize.resize,
 }
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
-MAX_SIZE = 2**24  # of an input's axis
 
 
 def read(
@@ -61,9 +61,11 @@ def read(
             scope.values[name] = _input(declared, axes[name], input_dims.get(name))
         try:
             return Contents(_network(graph, nodes, scope))
-        except BatchAxisError as error:
-            errors.append((len(scope.values), f"{error}. The inputs' batch_axes were taken to be {axes}"))
-    raise NotImplementedError(max(errors, key=lambda attempt: attempt[0])[1])
+        except (ValueError, NotImplementedError) as error:
+            if isinstance(error, BatchAxisError):
+                error.args = (f"{error}. The inputs were taken to have batch_axes={axes}",)
+            errors.append(((len(scope.values), not isinstance(error, BatchAxisError)), error))
+    raise max(errors, key=lambda attempt: attempt[0])[1]  # that of the guess that got furthest
 
 
 def _parse(path: PathLike) -> onnx.ModelProto:

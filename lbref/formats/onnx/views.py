@@ -14,6 +14,7 @@ from ..contents import supported, weight_of
 from .constants import Size
 
 FIX_DIMS = "give input_dims= to fix the free axes"
+TO_THE_END = 2**31 - 1  # exporters write the largest integer, of 32 or of 64 bits
 
 
 class BatchAxisError(NotImplementedError):
@@ -63,13 +64,12 @@ class View(NamedTuple):
         return View(transpose(self.layer, axes), list(order).index(self.batch_axis))
 
     def sliced(self, axis: int, start: int, stop: int) -> "View":
-        dim = self.dim(axis)
-        size = self.layer.dims[dim]
-        if size is not None:
+        size = self.shape[self.axis(axis)]
+        if isinstance(size, int):
             start, stop, _ = slice(start, stop).indices(size)
-        whole = start == 0 and stop >= (size or 2**31 - 1)
-        end = None if stop >= 2**31 - 1 else stop
-        return self if whole else self.holding(layers.Slice(self.layer, dim, start, end))
+        end = None if stop == size or stop >= TO_THE_END else stop
+        whole = start == 0 and end is None
+        return self if whole else self.holding(layers.Slice(self.layer, self.dim(axis), start, end))
 
     def reshaped(self, shape: Sequence[Any]) -> "View":
         """With a ``shape`` of fixed sizes, one ``Size.BATCH``, and perhaps one free axis."""
@@ -111,7 +111,7 @@ def transpose(layer: Layer, axes: Sequence[int]) -> Layer:
 def per_sample(values: Array, ndim: int, batch_axis: int) -> Array:
     """One sample's share of a constant. An exporter that fixes the batch size repeats it for each."""
     values = values.reshape((1,) * (ndim - values.ndim) + values.shape)
-    if not np.array_equal(*np.broadcast_arrays(values.take([0], batch_axis), values), equal_nan=True):
+    if (np.diff(values, axis=batch_axis) != 0).any():
         raise BatchAxisError("it has a constant that differs from sample to sample: make that an input")
     return np.asarray(values.take(0, batch_axis))
 

@@ -9,6 +9,7 @@ from ...layers.base import fill
 from ...ops.window import Window
 from ..contents import supported
 from .builder import Builder
+from .read_windows import disputed
 
 FREE_SIZE = 5040  # stands in for a free axis, in settings that do not depend on it
 
@@ -20,7 +21,7 @@ def convolution(add: Builder, x: str) -> str:
     if _pads_vary(add, window):
         settings |= {"pads": None, "auto_pad": "SAME_UPPER"}
         if max(settings["dilations"]) > 1:  # ONNX Runtime refuses the two together, so the gaps become zeros
-            spread = np.zeros((*values.shape[:2], *[axis.span for axis in window]))
+            spread: Any = np.zeros((*values.shape[:2], *[axis.span for axis in window]))
             spread[(..., *[slice(None, None, axis.dilation) for axis in window])] = values
             kernel = add.constant(spread)
             settings |= {"dilations": None, "kernel_shape": spread.shape[2:]}
@@ -52,16 +53,16 @@ def pooling(add: Builder, x: str) -> str:
         plain = all(axis.dilation == 1 and axis.kernel >= axis.stride for axis in window)
         supported(plain, 'on a free axis, ONNX Runtime has padding="same" only for windows with no gaps')
         settings |= {"pads": None, "auto_pad": "SAME_UPPER", "ceil_mode": 0}
-    elif any(max(axis.before, axis.after) >= axis.kernel for axis in window):
-        return _widely_padded(add, operator, x, window)
+    elif disputed(op) or any(max(axis.before, axis.after) >= axis.kernel for axis in window):
+        return _padded_apart(add, operator, x, window)
     return add.node(operator, 1, x, **settings)[0]
 
 
-def _widely_padded(add: Builder, operator: str, x: str, window: Window) -> str:
-    """ONNX Runtime's pooling takes no padding as wide as the kernel, which a dilated window may have."""
+def _padded_apart(add: Builder, operator: str, x: str, window: Window) -> str:
+    """With a node of its own for padding that is disputed, or too wide for ONNX Runtime."""
     op, fixed = add.layer.op, None not in add.layer.dims[1:]
     uniform = op.mode != "average_no_pad" and not op.ceil_mode
-    supported(fixed or uniform, "this pooling has padding as wide as its kernel, and so needs fixed dims")
+    supported(fixed or uniform, "ONNX can express this dilated or widely padded pooling only for fixed dims")
     after = [max(axis.overhang, 0) if fixed else axis.after for axis in window]
     # Negative zero, so that runtimes do not fold this padding back into the pooling.
     value = -np.inf if op.mode == "max" else -0.0

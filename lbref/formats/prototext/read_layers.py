@@ -1,4 +1,4 @@
-"""Each of LBANN's layers as ours, with LBANN's defaults. In its schema, a 0 or a blank stands for the default.
+"""Each of LBANN's layers as ours, with LBANN's defaults. In its schema, 0 stands for the default.
 
 A reader takes the layer's own message, the keywords that all layers have, and the parents.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from ... import layers
+from ... import layers, ops
 from ...layers import Layer
 from ...layers.base import fill
 from ...ops.base import require
@@ -78,6 +78,16 @@ def gru(p: Any, options: Options, x: Layer, hidden: Layer) -> Layer:
     require(count <= 1024, f"num_layers={count} is too large")
     zeros = isinstance(hidden, layers.Constant) and hidden.value == 0
     return layers.GRU(x, p.hidden_size, count, initial_hidden=None if zeros else hidden, **options)
+
+
+def identity(p: Any, options: Options, x: Layer) -> Layer:
+    """Our export cuts a GRU's final state from its output, under the name that the state has here anyway."""
+    stack = x.operands[0] if isinstance(x, layers.Slice) else None
+    if isinstance(stack, layers.GRU) and options["name"] == stack.final_hidden.name and stack.num_layers == 1:
+        steps = stack.dims[0] or 0
+        if x.op == ops.Slice(0, steps - 1, steps):
+            return stack.final_hidden
+    return layers.Identity(x, **options)
 
 
 def softmax(p: Any, options: Options, x: Layer) -> Layer:
@@ -180,7 +190,7 @@ READERS: dict[str, Callable[..., Layer]] = {
     "sum": lambda p, options, *x: layers.Sum(_alike(*x), **options),
     "weighted_sum": weighted_sum,
     "hadamard": hadamard,
-    **dict.fromkeys(("identity", "split", "evaluation", "dummy"), _plain(layers.Identity)),
+    **dict.fromkeys(("identity", "split", "evaluation", "dummy"), identity),
     "stop_gradient": _plain(layers.StopGradient),
     "reshape": lambda p, options, x: layers.Reshape(
         x, _dims([size if size > 0 else -1 for size in p.dims], options), **options

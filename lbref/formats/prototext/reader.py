@@ -12,7 +12,7 @@ from ...layers.strategy import AXES
 from ...ops.base import require
 from ...parallel.layout import layer_axes
 from ...training import SGD, Adam, Optimizer
-from ..contents import MAX_VALUES, Contents, Names, reading, supported
+from ..contents import MAX_SIZE, MAX_VALUES, Contents, Names, reading, supported
 from . import weights
 from .read_layers import HINTED, READERS
 from .schema import DATATYPE, LAYER_TYPES, OPTIMIZER, STRATEGY, chosen
@@ -142,14 +142,14 @@ class _Reader:
         self.size += sum(prod(weight.shape) for weight in layer.weights.values())
         require(self.size <= MAX_VALUES, f"{name}: the model is too large, with over {MAX_VALUES:,} weights")
         require(
-            all((size or 0) <= MAX_VALUES for size in layer.dims), f"{name}: dims {layer.dims} are too large"
+            all((size or 0) <= MAX_SIZE for size in layer.dims), f"{name}: dims {layer.dims} are too large"
         )
         layer.parallel_strategy = self._strategy(proto, layer)
         self._attach(proto, layer, getattr(getattr(proto, kind), "transpose", False))
 
     def _input(self, p: Any, options: dict[str, Any]) -> Layer:
         name = options["name"]
-        dims = self.input_dims.get(name, self.input_dims.get(p.data_field))
+        dims: Any = self.input_dims.get(name, self.input_dims.get(p.data_field))
         require(
             dims is not None, f"LBANN takes dims from its data reader: give input_dims={{{name!r}: (...)}}"
         )
@@ -243,7 +243,7 @@ class _Reader:
         return terms
 
     def penalized(self, network: Network, names: Sequence[str]) -> tuple[str, ...] | None:
-        """With no names, LBANN's penalty covers every weight, and its value counts even the untrained ones."""
+        """With no names, LBANN's penalty covers every weight, even those that are not trained."""
         if not names:
             return None if len(network.trainable()) == len(network.weights) else tuple(network.weights)
         for name in names:

@@ -131,7 +131,9 @@ MODEL = {
 }
 _AROUND = "trainer data_reader data_set_metadata training_algorithm"
 #: The messages whose insides are passed over.
-SKIPPED = f"{_AROUND} callback summarizer amp executable_metric adagrad rmsprop hypergradient_adam".split()
+SKIPPED = set(
+    f"{_AROUND} callback summarizer amp executable_metric adagrad rmsprop hypergradient_adam".split()
+)
 
 
 def _pool() -> descriptor_pool.DescriptorPool:

@@ -10,12 +10,12 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ...layers.graph import blame
 from ...ops.base import require
+from ..contents import reading
 from ..disk import PathLike, read_at_most
 from .schema import OPERATORS, POOL, SKIPPED, message
 
-MAX_BYTES = 2**27
+MAX_BYTES = 2**26
 #: LBANN takes the inputs' dims from its data reader. Our export notes them in a comment.
 DIMS_COMMENT = "# input_dims: "
 LANDMARKS = re.compile(
@@ -41,7 +41,7 @@ def parse(paths: Iterable[PathLike]) -> Document:
     """LBANN often keeps the model, the optimizer and the reader in separate files."""
     document = Document()
     for path in map(Path, paths):
-        with blame(str(path)):
+        with reading(str(path)):
             text = _decode(read_at_most(MAX_BYTES, path))
             if text.startswith(DIMS_COMMENT):
                 document.input_dims |= json.loads(text.partition("\n")[0].removeprefix(DIMS_COMMENT))
@@ -56,7 +56,7 @@ def parse(paths: Iterable[PathLike]) -> Document:
 
 
 def _decode(data: bytes) -> str:
-    """Windows programs write UTF-16, a byte-order mark, or the old Western code page, and end lines in CR LF."""
+    """Windows programs write UTF-16, a byte-order mark or the Western code page, and end lines in CR LF."""
     try:
         text = data.decode(
             "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
@@ -72,10 +72,11 @@ def _scan(text: str, path: Path, document: Document) -> str:
     pieces, kept, line, counted = [], 0, 1, 0
     word, nesting = "", list[str]()
     for match in LANDMARKS.finditer(text):
-        skipping = any(name in SKIPPED for name in nesting)
         if match["word"]:
             word = match["word"]
-        elif match["open"]:
+            continue
+        skipping = not SKIPPED.isdisjoint(nesting)
+        if match["open"]:
             line, counted = line + text.count("\n", counted, match.start()), match.start()
             require(len(nesting) < 64, f"{path}, line {line}: messages are nested too deeply")
             if nesting[-1:] == ["callback"]:
@@ -91,7 +92,7 @@ def _scan(text: str, path: Path, document: Document) -> str:
             nesting.append(word)
         elif match["close"] and nesting:
             word = nesting.pop()  # in a list of messages, the next one has the same name
-            if skipping and not any(name in SKIPPED for name in nesting):
+            if skipping and SKIPPED.isdisjoint(nesting):
                 pieces.append("\n" * text.count("\n", kept, match.start()))
                 kept = match.start()
     require(

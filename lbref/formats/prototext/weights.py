@@ -1,7 +1,10 @@
-"""LBANN's weights objects. Each is one matrix, stored column by column, that holds one or two of our weights."""
+"""LBANN's weights objects. Each is a matrix, stored column by column, that holds one or two of ours."""
 
+import hashlib
+import io
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,9 @@ import numpy as np
 
 from ... import layers
 from ...layers import Initializer, Layer, ValueInitializer, Weight
-from ...ops import Array
+from ...ops import Array, Shape
 from ...ops.base import require, require_shape
-from ..disk import inside
+from ..disk import inside, write_atomically
 from .schema import INITIALIZER, chosen
 
 INITIALIZERS: dict[str, Any] = {
@@ -43,8 +46,12 @@ def by_columns(key: str, transpose: bool) -> bool:
     return "matrix" in key and not transpose
 
 
-def pack(arrays: Sequence[Array], fortran: bool) -> Array:
-    return np.concatenate([array.ravel("F" if fortran else "C") for array in arrays])
+def matrix_shape(weights: Sequence[Weight], key: str, fortran: bool) -> Shape:
+    """The height and width of the object that holds ``weights``, of which the first has this key."""
+    shape = weights[0].shape
+    if "matrix" in key or key == "embeddings":
+        return shape if fortran else shape[::-1]
+    return prod(shape), len(weights)
 
 
 def unpack(proto: Any, weights: Sequence[Weight], key: str, fortran: bool, folder: Path) -> list[Weight]:
@@ -60,30 +67,34 @@ def unpack(proto: Any, weights: Sequence[Weight], key: str, fortran: bool, folde
         unset = kind != "constant_initializer" and not any(values.values())
         initializers = [INITIALIZERS[kind](**{} if unset else values)] * len(weights)
     else:
-        count = len(weights) * int(np.prod(shape))
-        if kind == "value_initializer":
-            flat = np.array(settings.values_d or settings.values)
-        else:
-            matrix = np.load(inside(folder, settings.file), mmap_mode="r", allow_pickle=False)
-            require(
-                isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f", "its file must hold real numbers"
-            )
-            if len(weights) == 1 and "matrix" not in key and key != "embeddings":
-                flat = matrix.ravel()
-            else:
-                height_by_width = (count // 2, 2) if len(weights) == 2 else shape if fortran else shape[::-1]
-                require_shape(settings.file, matrix.shape, height_by_width)
-                flat = matrix.ravel("F")
-        require(flat.size == count, f"it has {flat.size} values, and its layer needs {count}")
-        parts = np.split(np.array(flat), len(weights))
-        initializers = [
-            ValueInitializer(part.reshape(shape, order="F" if fortran else "C")) for part in parts
-        ]
+        parts = np.split(_values(settings, matrix_shape(weights, key, fortran), folder), len(weights))
+        initializers = [ValueInitializer(x.reshape(shape, order="F" if fortran else "C")) for x in parts]
     trained = not proto.optimizer.HasField("no_optimizer")
     return [
         replace(w, initializer=first, trainable=w.trainable and trained)
         for w, first in zip(weights, initializers)
     ]
+
+
+def _values(settings: Any, shape: Shape, folder: Path) -> Array:
+    """Column by column, from the text or from a NumPy file."""
+    if hasattr(settings, "file"):
+        matrix = np.load(inside(folder, settings.file), mmap_mode="r", allow_pickle=False)
+        require(matrix.dtype.kind == "f", f"{settings.file} must hold floating-point numbers")
+        require_shape(settings.file, (matrix.size, 1) if shape[1] == 1 else matrix.shape, shape)
+        return np.array(matrix).ravel("C" if shape[1] == 1 else "F")
+    values = np.array(settings.values_d or settings.values)
+    require(values.size == prod(shape), f"it has {values.size} values, and its layer needs {prod(shape)}")
+    return values
+
+
+def as_file(matrix: Array, text: Path) -> dict[str, Any]:
+    """Write a NumPy file beside ``text``. Its name is its checksum, so an older text keeps its own files."""
+    np.save(buffer := io.BytesIO(), np.ascontiguousarray(matrix))
+    name = f"{text.name}.weights/{hashlib.sha256(buffer.getvalue()).hexdigest()[:16]}.npy"
+    (text.parent / name).parent.mkdir(exist_ok=True)
+    write_atomically(text.parent / name, buffer.getvalue())
+    return {"numpy_initializer": {"file": name}}
 
 
 def named_initializer(weights: Sequence[Weight]) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,14 @@ from ..contents import Names, supported
 from . import weights
 from .reader import LOSSES, OUTPUT_MARK
 from .schema import POOL, STRATEGY, message
-from .text import DIMS_COMMENT, MAX_BYTES
+from .text import DIMS_COMMENT
 from .write_layers import WRITERS, nonzero
 
-MAX_VALUES = MAX_BYTES // 32  # a number takes under 32 characters, so the file can be read back
+MAX_INLINE = 2**20  # beyond this many values, text is too slow to read
 
 
 def write(
+    path: Path,
     network: Network,
     values: Mapping[str, Array],
     frozen: Collection[str] = (),
@@ -35,10 +37,10 @@ def write(
     optimizer: Any = None,
     trained: bool = True,
 ) -> str:
-    """``strategy`` is the default. Unless ``trained``, weights get their initializers in place of ``values``."""
+    """The text for ``path``. Unless ``trained``, weights get their initializers in place of ``values``."""
     supported(not network.precision and not network.int8, "LBANN has neither bfloat16 nor int8 arithmetic")
     proto = message("LbannPB", optimizer=optimizer and _optimizer(optimizer))
-    out = Writer(network, proto.model, values, trained)
+    out = Writer(path, network, proto.model, values, trained)
     for layer in layers.ancestry([*network.outputs, *network.loss_layers]):
         with blame(network.names[layer]):
             out.write(layer, network.names[layer] in frozen, strategy)
@@ -73,12 +75,14 @@ class Writer:
     #: The layer of ours that is being written.
     name: str
 
-    def __init__(self, network: Network, model: Any, values: Mapping[str, Array], trained: bool) -> None:
+    def __init__(
+        self, path: Path, network: Network, model: Any, values: Mapping[str, Array], trained: bool
+    ) -> None:
         self.network, self.model, self.values, self.trained = network, model, values, trained
         self.names, self.fields = Names(network.layers), Names(())
         #: The name of the weights object that holds each group of our weights.
         self.objects: dict[tuple[Weight, ...], str] = {}
-        self.size = 0
+        self.path, self.inline = path, sum(array.size for array in values.values()) <= MAX_INLINE
 
     def add(self, kind: str, *parents: str, **fields: Any) -> str:
         # LBANN drops an edge that is given twice, so a second one goes through an identity.
@@ -124,20 +128,28 @@ class Writer:
         supported(alike and not apart, "in LBANN a scale and its bias are shared and trained only together")
         name = self.objects[group] = "+".join(self.network.keys[weight] for weight in group)
         double = self.network.dtype_of(layer) == np.float64
-        initializer = None if self.trained else weights.named_initializer(group)
-        if initializer is None:
-            arrays = [self.values[self.network.keys[weight]] for weight in group]
-            flat = weights.pack(arrays, weights.by_columns(keys[0], self.transposed(layer)))
-            self.size += flat.size
-            require(
-                self.size <= MAX_VALUES, f"over {MAX_VALUES:,} values are too many for text: use values=False"
-            )
-            initializer = {"value_initializer": {"values_d" if double else "values": flat.tolist()}}
+        initializer = (not self.trained and weights.named_initializer(group)) or self._values(layer, keys)
         optimizer = None if group[0].trainable else {"no_optimizer": dict[str, Any]()}
         self.model.weights.add(
             name=name, initializer=initializer, optimizer=optimizer, datatype="DOUBLE" if double else None
         )
         return name
+
+    def _values(self, layer: Layer, keys: tuple[str, ...]) -> dict[str, Any]:
+        group, fortran = (
+            [layer.weights[key] for key in keys],
+            weights.by_columns(keys[0], self.transposed(layer)),
+        )
+        flat = np.concatenate(
+            [self.values[self.network.keys[w]].ravel("F" if fortran else "C") for w in group]
+        )
+        if self.inline:
+            return {
+                "value_initializer": {"values_d" if flat.dtype == np.float64 else "values": flat.tolist()}
+            }
+        return weights.as_file(
+            flat.reshape(weights.matrix_shape(group, keys[0], fortran), order="F"), self.path
+        )
 
     def write_term(self, term: Any) -> None:
         objective, scale = self.model.objective_function, nonzero(term.scale)
