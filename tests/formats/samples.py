@@ -1,0 +1,126 @@
+"""A small network for every kind of layer, with awkward settings, and data for any network."""
+
+import numpy as np
+
+import lbref as lb
+from lbref.layers.base import fill
+
+
+def x(*dims, **options):
+    return lb.Input(dims, name=options.pop("name", "x"), **options)
+
+
+def integers(*dims, name):
+    return lb.Input(dims, dtype="int64", name=name)
+
+
+def stack(kind, states=True, lengths=True, layers=2, **settings):
+    rows = layers * (1 + settings.get("bidirectional", 0))
+    if states:
+        settings["initial_hidden"] = x(rows, settings.get("projection_size", 4), name="hidden")
+    if states and kind is lb.LSTM:
+        settings["initial_cell"] = x(rows, 4, name="cell")
+    counts = integers(name="lengths") if lengths else None
+    layer = kind(x(None, 3), 4, layers, lengths=counts, name="stack", **settings)
+    return [layer, *layer.parts.values()]
+
+
+def tied():
+    embedding = lb.Embedding(integers(4, name="tokens"), 3, 5, padding_idx=1, name="embedding")
+    shared = {"matrix": embedding.weights["embeddings"]}
+    first = lb.FullyConnected(lb.Slice(embedding, 0, 1, 2), 3, weights=shared)
+    second = lb.FullyConnected(first, 3, name="second")
+    return lb.FullyConnected(lb.Tanh(second), 3, weights=second)
+
+
+def joined():
+    a, b = x(2, 3), x(2, 3, name="b")
+    both = lb.Multiply(lb.Sum(a, b, a), lb.Sum(lb.WeightsLayer((2, 3)), lb.Constant(2.5, hint_layer=a)))
+    return lb.Concatenation(both, lb.Multiply(a, a), lb.Scale(lb.StopGradient(b), -0.5), axis=-1)
+
+
+def activations():
+    a = lb.Identity(x(2, 3, 4))
+    simple = [kind(a) for kind in (lb.Relu, lb.Sigmoid, lb.Tanh)]
+    return [
+        *simple,
+        lb.Elu(a, 0.5),
+        lb.LeakyRelu(a, 0.25),
+        lb.Dropout(a, 0.75),
+        lb.Softmax(a, -1),
+        lb.Softmax(a),
+    ]
+
+
+def sequence_scores(kind):
+    return kind(x(None, 3), integers(None, name="labels"), axis=-1, lengths=integers(name="lengths"))
+
+
+#: Those that LBANN has too.
+COMMON = {
+    "convolution": lambda: lb.Convolution(x(4, 7, 6), 6, (3, 2), (2, 1), (1, 0), (1, 2), groups=2),
+    "convolution_3d": lambda: lb.Convolution(x(1, 4, 5, 3), 2, 3, padding="same", has_bias=False),
+    "deconvolution": lambda: lb.Deconvolution(x(4, 3, 5), 2, 3, (2, 3), (1, 0), output_padding=(1, 2)),
+    "max_pooling": lambda: lb.Pooling(x(2, 7, 6), "max", (3, 2), 2, (1, 0)),
+    "average_pooling": lambda: [
+        lb.Pooling(a, m, 3, 2, 1) for a in [x(2, 6)] for m in ("average", "average_no_pad")
+    ],
+    "fully_connected": lambda: lb.FullyConnected(lb.FullyConnected(x(2, 3), 5, has_bias=False), (2, 2)),
+    "channelwise": lambda: lb.ChannelwiseFullyConnected(
+        lb.ChannelwiseFullyConnected(x(None, 2, 3), 5), (2, 2)
+    ),
+    "scale_bias": lambda: lb.EntrywiseScaleBias(lb.Tanh(lb.ChannelwiseScaleBias(x(2, 3, 4)))),
+    "batch_normalization": lambda: lb.BatchNormalization(x(3, 4, 2), 0.5, 0.125, "lbann"),
+    "gru": lambda: stack(lb.GRU, lengths=False)[0],
+    "gru_final": lambda: lb.GRU(x(5, 3), 4).final_hidden,
+    "tied": tied,
+    "joined": joined,
+    "activations": activations,
+    "moves": lambda: lb.Slice(lb.Transpose(lb.Reshape(x(4, 6), (2, -1, 3)), (2, 0, 1)), -1, 1, -1),
+    "whole_softmax": lambda: [kind(a, None) for a in [x(2, 3)] for kind in (lb.Softmax, lb.LogSoftmax)],
+    "cross_entropy": lambda: lb.CrossEntropy(lb.Softmax(x(3)), lb.Relu(x(3, name="truth"))),
+    "labelled": lambda: lb.SoftmaxCrossEntropy(x(3), integers(name="labels")),
+    "labelled_pixels": lambda: lb.SoftmaxCrossEntropy(x(2, 3, 4), integers(2, 4, name="labels"), axis=1),
+    "squared_error": lambda: lb.MeanSquaredError(x(2, 3), x(2, 3, name="truth")),
+    "one_hot_accuracy": lambda: lb.Accuracy(x(2), x(2, name="truth")),
+}
+SAMPLES = COMMON | {
+    "uneven_convolution": lambda: lb.Convolution(x(2, None), 3, 3, 2, ((2, 0),)),
+    "same_convolution": lambda: lb.Convolution(x(2, None, 6), 3, (3, 2), 2, "same", 2),
+    "same_deconvolution": lambda: lb.Deconvolution(x(4, None), 2, 3, 2, "same", 2, groups=2),
+    "ceil_pooling": lambda: lb.Pooling(x(2, 8, 7), "average", 3, 2, 1, (1, 2), ceil_mode=True),
+    "same_pooling": lambda: lb.Pooling(x(2, None), "max", 3, 2, "same"),
+    "log_softmax": lambda: lb.LogSoftmax(x(None, 3), -1),
+    "last_step": lambda: lb.Slice(x(None, 3), 0, -1),
+    "time_major": lambda: lb.Identity(lb.GRU(x(None, 3, batch_axis=1), 2), batch_axis=1),
+    "integers": lambda: [y for a in [integers(3, name="a")] for y in (lb.Slice(a, 0, 1), lb.Tanh(a))],
+    "bidirectional_gru": lambda: stack(lb.GRU, bidirectional=True, layers=3, dropout=0.25),
+    "textbook_gru": lambda: stack(lb.GRU, states=False, reverse=True, linear_before_reset=False),
+    "lstm": lambda: stack(lb.LSTM, bidirectional=True),
+    "plain_lstm": lambda: stack(lb.LSTM, states=False, lengths=False, layers=1),
+    "projected_lstm": lambda: stack(lb.LSTM, bidirectional=True, projection_size=2, cell_clip=(-0.2, 0.4)),
+    "clipped_lstm": lambda: stack(lb.LSTM, states=False, lengths=False, cell_clip=0.1, reverse=True),
+    "rnn": lambda: stack(lb.RNN, bidirectional=True, nonlinearity="relu"),
+    "sequence_loss": lambda: sequence_scores(lb.SoftmaxCrossEntropy),
+    "sequence_accuracy": lambda: sequence_scores(lb.Accuracy),
+    "applied": lambda: lb.Apply(lb.ops.LeakyRelu(0.5), x(3)),
+}
+
+
+def randomized(outputs, **keywords):
+    """A model in which no weight is left at 0 or 1, where a mix-up would not show."""
+    model, rng = lb.Model(outputs, **{"backend": "reference", **keywords}), np.random.default_rng(0)
+    for key, values in model.weights.items():
+        model.weights[key] = rng.uniform(0.5 if "variance" in key else -1, 1, values.shape)
+    return model
+
+
+def batch_for(model, count=3, steps=5):
+    rng, batch = np.random.default_rng(1), {}
+    for name, layer in sorted(model.network.inputs.items()):
+        shape = (count, *fill(layer.dims, steps))
+        values = rng.integers(3, size=shape) if layer.integer else rng.normal(size=shape).astype(model.dtype)
+        batch[name] = np.moveaxis(values, 0, layer.batch_axis)
+    if "lengths" in batch:
+        batch["lengths"] = np.resize([steps - 1, 0, steps], count)
+    return batch

@@ -1,0 +1,214 @@
+import functools
+import importlib
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import lbref as lb
+from tests.formats.test_onnx_export import runtime
+from tests.networks import assert_same
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+@functools.cache
+def node_tests():
+    """ONNX's own cases, which importing their modules makes."""
+    with warnings.catch_warnings(action="ignore"):
+        for module in "conv", "convtranspose", "gru", "lstm", "rnn", "maxpool", "averagepool":
+            importlib.import_module(f"onnx.backend.test.case.node.{module}")
+    return importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
+
+
+def test_onnx_s_own_node_tests(backend):
+    refused = []
+    for case in node_tests():
+        proto, ((data, *weights), expected) = onnx.ModelProto(), case.data_sets[0]
+        proto.CopyFrom(case.model)
+        names = [declared.name for declared in proto.graph.input]
+        proto.graph.initializer.extend(map(numpy_helper.from_array, weights, names[1:]))
+        try:
+            results = lb.import_onnx(proto, backend=backend).predict({names[0]: data})
+        except NotImplementedError as error:
+            assert proto.graph.node[0].op_type in str(error)
+            refused.append(case.name)
+            continue
+        for declared, values in zip(proto.graph.output, expected, strict=True):
+            assert results[declared.name].shape == values.shape, case.name
+            np.testing.assert_allclose(
+                results[declared.name], values, case.rtol, case.atol, err_msg=case.name
+            )
+    assert len(node_tests()) - len(refused) >= 60
+    assert all(any(word in name for word in ("peepholes", "argmax", "uint8")) for name in refused), refused
+
+
+def graph(text, opset=20, **initializers):
+    proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> g {text}')
+    proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
+    return proto
+
+
+def one(node, shape="N, 2, 4, 6", opset=20, **initializers):
+    proto = graph(f"(float[{shape}] x) => (float y) {{ {node} }}", opset, **initializers)
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    return proto
+
+
+GRAPHS = {
+    "gemm": one("y = Gemm<alpha=0.5, beta=2.0>(x, b, c)", "N, 3", b=normal(3, 4), c=normal(1, 4)),
+    "matmul": one("p = MatMul(x, b)  y = Add(c, p)", b=normal(6, 3), c=normal(3)),
+    "normalized": one("d = Sub(x, m)  y = Div(d, s)", m=normal(1, 2, 1, 1), s=normal(2, 1, 1)),
+    "from_a_constant": one("y = Sub(c, x)", c=np.float32(1)),
+    "last_axis": one("p = Mul(x, a)  y = Add(p, b)", a=normal(6), b=normal(4, 6)),
+    "widening": one("m = ReduceMax(x, i)  y = Add(m, b)", i=[-1], b=normal(3)),
+    "gating": one("g = GlobalAveragePool(x)  y = Mul(x, g)"),
+    "sum": one("y = ReduceSum<keepdims=0>(x, i)", i=[1, 3]),
+    "split": one("a, b = Split<axis=-1>(x, i)  y = Concat<axis=3>(b, a)", i=[2, 4]),
+    "even_split": one("a, b = Split<axis=1, num_outputs=2>(x)  y = Sub(a, b)"),
+    "gather": one("y = Gather<axis=2>(x, i)", i=[3, -4, -1]),
+    "slice": one("y = Slice(x, a, b, c)", a=[-3, 1, 0], b=[99, -1, 2**63 - 1], c=[2, -1, 0]),
+    "pad": one("y = Pad(x, p, v)", p=[0, 1, -1, 2, 0, 0, 3, -2], v=np.float32(2)),
+    "nearest": one('y = Resize<mode="nearest">(x, , s)', s=np.float32([1, 1, 3, 2])),
+    "linear": one('y = Resize<mode="linear">(x, , s)', s=np.float32([1, 1, 3, 2])),
+    "nearest_sizes": one('y = Resize<nearest_mode="floor", axes=[2, 3]>(x, , , s)', s=[7, 5]),
+    "uneven_scales": one('y = Resize<mode="linear">(x, , s)', s=np.float32([1, 1, 1.75, 0.6])),
+    "first_state": one(
+        "h = Gemm(zeros, b, c)  y = Add(x, h)",
+        "3, 4",
+        zeros=np.zeros((3, 2), "f"),
+        b=normal(2, 4),
+        c=normal(4),
+    ),
+    "shuffle": one("r = Reshape(x, s)  y = Transpose<perm=[2, 1, 0, 3]>(r)", s=[0, 4, -1, 3]),
+    "flatten": one("t = Transpose<perm=[1, 2, 3, 0]>(x)  y = Flatten<axis=-1>(t)"),
+    "same_lower": one('y = Conv<auto_pad="SAME_LOWER", strides=[1, 2]>(x, w)', w=normal(3, 2, 2, 3)),
+    "transposed_lower": one(
+        'y = ConvTranspose<auto_pad="SAME_LOWER", strides=[2, 2]>(x, w)', w=normal(2, 2, 3, 3)
+    ),
+    "old_softmax": one("u = Unsqueeze<axes=[1]>(x)  y = Softmax(u)", opset=11),
+    "old_slice": one("y = Slice<starts=[1], ends=[3], axes=[2]>(x)", opset=9),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_small_graphs_match_onnx_runtime(name, backend):
+    proto = GRAPHS[name]
+    before = proto.SerializeToString()
+    batch = {"x": normal(3, *[dim.dim_value for dim in proto.graph.input[0].type.tensor_type.shape.dim[1:]])}
+    assert_same(lb.import_onnx(proto, backend=backend).predict(batch), runtime(before)(batch), 1e-5)
+    assert proto.SerializeToString() == before
+
+
+def test_only_what_was_learned_is_trained():
+    assert lb.import_onnx(GRAPHS["normalized"]).network.trainable() == ()
+    assert lb.import_onnx(GRAPHS["linear"]).network.trainable() == ()
+    assert len(lb.import_onnx(GRAPHS["matmul"]).network.trainable()) == 2
+    unbiased = one("y = RNN(x, w, r)", "T, N, 2", w=normal(1, 3, 2), r=normal(1, 3, 3))
+    assert lb.import_onnx(unbiased).network.trainable() == ("rnn1.ih_matrix_l0", "rnn1.hh_matrix_l0")
+
+
+def test_a_bias_that_was_stored_once_is_not_tied():
+    proto = one(
+        "h = Gemm(x, a, zeros)  y = Gemm(h, b, zeros)",
+        "N, 2",
+        a=normal(2, 2),
+        b=normal(2, 2),
+        zeros=normal(2),
+    )
+    assert list(lb.import_onnx(proto).weights) == ["h.matrix", "h.bias", "y.matrix", "y.bias"]
+
+
+RECURRENT = {"shape": "T, N, 2", "w": normal(1, 9, 2), "r": normal(1, 9, 3)}
+REFUSED = {
+    "Erf node 'y'.*Erf": one("y = Erf(x)"),
+    "GRU node 'y'.*clip": one("y = GRU<clip=1.0>(x, w, r)", **RECURRENT),
+    "GRU node 'y'.*activations": one('y = GRU<activations=["Relu", "Tanh"]>(x, w, r)', **RECURRENT),
+    "Relu node 'y'.*surprise": one("y = Relu<surprise=1>(x)"),
+    "Conv node 'y'.*W must be an initializer": one("y = Conv(x, x)"),
+    "Softmax node 'y'.*batch axis": one("y = Softmax<axis=0>(x)"),
+    "Reshape node 'y'.*samples": one("y = Reshape(x, s)", s=[-1, 6]),
+    "Slice node 'y'.*steps": one("y = Slice(x, a, b, a, b)", a=[1], b=[2]),
+    "Pad node 'y'.*mode": one('y = Pad<mode="reflect">(x, p)', p=[0, 0, 1, 1, 0, 0, 1, 1]),
+    "Resize node 'y'.*mode": one('y = Resize<mode="cubic">(x, , s)', s=np.float32([1, 1, 2, 1])),
+    "Add node 'y'.*sample to sample": one("y = Add(x, c)", "2, 3", c=normal(2, 3)),
+    "GlobalAveragePool node 'y'.*input_dims": one("y = GlobalAveragePool(x)", "N, 2, H, W"),
+    "opset version 999 is newer": one("y = Relu(x)", opset=999),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_the_unsupported_is_named(message):
+    with pytest.raises(NotImplementedError, match=message):
+        lb.import_onnx(REFUSED[message])
+
+
+def test_input_dims_and_batch_axes_override_the_graph():
+    pooled = lb.import_onnx(one("y = GlobalAveragePool(x)", "N, 2, H, W"), input_dims={"x": (2, 3, 5)})
+    assert pooled.predict(np.ones((4, 2, 3, 5)))["y"].shape == (4, 2, 1, 1)
+    columns = lb.import_onnx(one("y = Softmax<axis=0>(x)", "2, 3"), batch_axes={"x": 1})
+    assert (columns.predict(np.ones((2, 7)))["y"] == 0.5).all()
+
+
+def test_damaged_files_get_a_plain_error(tmp_path):
+    whole, path = GRAPHS["matmul"].SerializeToString(), tmp_path / "m.onnx"
+    model = lb.Model(lb.GRU(lb.Input((4, 2)), 1), backend="reference")
+    lb.export_onnx(model, path)
+    recurrent = path.read_bytes()
+    for length in range(0, len(recurrent), 7):
+        path.write_bytes(recurrent[:length])
+        with pytest.raises(ValueError, match="m.onnx"):
+            lb.import_onnx(path)
+    errors = 0
+    for data in [whole, recurrent] * 150:
+        damaged = bytearray(data)
+        damaged[RNG.integers(len(data))] = RNG.integers(256)
+        path.write_bytes(damaged)
+        try:
+            lb.import_onnx(path, backend="reference")
+        except (ValueError, NotImplementedError):
+            errors += 1
+    assert errors > 100
+
+
+def test_sizes_are_bounded(tmp_path):
+    with (tmp_path / "m.onnx").open("wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(ValueError, match="too large"):
+        lb.import_onnx(tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match="too large"):
+        lb.import_onnx(one("w = ConstantOfShape(s)  y = MatMul(x, w)", s=[6, 2**40]))
+
+
+def test_external_data_stays_in_the_folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    values = normal(6, 3)
+    for path in folder / "inside", tmp_path / "outside":
+        path.write_bytes(values.tobytes())
+    (folder / "link").symlink_to(tmp_path / "outside")
+    (folder / "short").write_bytes(b"1234")
+
+    def pointing_at(location):
+        proto = one("y = MatMul(x, b)")
+        tensor = helper.make_tensor("b", onnx.TensorProto.FLOAT, values.shape, values.tobytes(), raw=True)
+        onnx.external_data_helper.set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+        proto.graph.initializer.append(tensor)
+        (folder / "m.onnx").write_bytes(proto.SerializeToString())
+        return folder / "m.onnx"
+
+    (matrix,) = lb.import_onnx(pointing_at("inside")).weights.values()
+    np.testing.assert_array_equal(matrix, values.T)
+    with pytest.raises(ValueError, match="give the model's path"):
+        lb.import_onnx(onnx.load(folder / "m.onnx", load_external_data=False))
+    for location in "../outside", str(tmp_path / "outside"), "link":
+        with pytest.raises(ValueError, match="outside the model's folder"):
+            lb.import_onnx(pointing_at(location))
+    with pytest.raises(ValueError, match="initializer 'b'"):
+        lb.import_onnx(pointing_at("short"))

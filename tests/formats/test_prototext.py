@@ -1,0 +1,251 @@
+import numpy as np
+import pytest
+
+import lbref as lb
+from tests.formats.samples import COMMON, SAMPLES, batch_for, randomized, x
+from tests.networks import assert_same, classifier, images
+
+pytestmark = pytest.mark.filterwarnings("ignore:skipped")
+
+MODEL = """\
+trainer { mini_batch_size: 4  callback { checkpoint { checkpoint_dir: "}{" } } }
+data_reader { reader { name: "synthetic" transforms < scale { by: 2 } > } }
+model {
+  num_epochs: 2
+  objective_function { layer_term { layer: "loss" }  l2_weight_regularization { scale_factor: 0.01 } }
+  metric { layer_metric { name: "right" layer: "accuracy" unit: "%" } }
+  callback: [{ print { interval: 1 } }, { timer {} }]
+  layer { name: "image" input { data_field: "samples" } }
+  layer { name: "label" input { data_field: "labels" } }
+  layer { name: "entrée" parents: "image" convolution { num_dims: 2 out_channels: 2 kernel_size: 3 } }
+  layer { name: "norm" parents: "entrée" children: "scores" batch_normalization {} }
+  layer { name: "scores" data_layout: "model_parallel" fully_connected { num_neurons: 3 } }
+  layer { name: "prob" parents: "scores" softmax {} }
+  layer { name: "loss" parents: ["prob", "label"] cross_entropy {} }
+  layer { name: "accuracy" parents: "prob" parents: "label" categorical_accuracy {} }
+}
+"""
+ADAM = "optimizer { adam { learn_rate: 0.1 beta1: 0.9 beta2: 0.99 eps: 1e-3 } }"
+OPERATOR = "operator_layer {{ ops {{ parameters {{ [type.googleapis.com/lbann_data.{}Operator] {{}} }} }} }}"
+DIMS = {"image": (1, 4, 5), "label": (3,)}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, input_dims=DIMS, **keywords):
+        (path := tmp_path / "m.prototext").write_bytes(text.encode() if isinstance(text, str) else text)
+        return lb.import_prototext(path, input_dims, **{"backend": "reference", **keywords})
+
+    return read
+
+
+def after_input(*lines):
+    return "\n".join(['model { layer { name: "x" input {} }', *lines, "}"])
+
+
+def test_a_model_has_lbann_s_defaults_and_numerics(read, rng):
+    with pytest.warns(UserWarning, match="skipped trainer .*callback timer"):
+        model = read(MODEL + ADAM, dtype="float64")
+    listed = "trainer", "callback checkpoint", "data_reader", "callback print", "callback timer"
+    assert model.skipped == [f"{what} (line {line})" for what, line in zip(listed, (1, 1, 2, 7, 7))]
+    w = dict(model.weights)
+    assert "entrée.bias" in w and "scores.bias" not in w
+    batch = {"image": rng.normal(size=(4, 1, 4, 5)), "label": np.eye(3)[[0, 2, 1, 1]]}
+    windows = np.lib.stride_tricks.sliding_window_view(batch["image"][:, 0], (3, 3), (1, 2))
+    h = np.einsum("nijab,fab->nfij", windows, w["entrée.kernel"][:, 0])
+    h = (h - h.mean((0, 2, 3), keepdims=True)) / np.sqrt(h.var((0, 2, 3), ddof=1, keepdims=True) + 1e-5)
+    odds = np.exp(h.reshape(4, -1) @ w["scores.matrix"].T)
+    entropy = -(batch["label"] * np.log(odds / odds.sum(1, keepdims=True))).sum() / 4
+    run = model.forward(batch)
+    assert run.loss == pytest.approx(entropy + 0.005 * sum((v**2).sum() for v in w.values()), rel=1e-12)
+
+    g = run.backward().weights["scores.matrix"]
+    model.train_step(batch, model.optimizer)
+    step = 0.1 * np.sqrt(0.01) / 0.1 * (0.1 * g) / (np.sqrt(0.01 * g**2) + 1e-3)
+    np.testing.assert_allclose(model.weights["scores.matrix"], w["scores.matrix"] - step, rtol=1e-10)
+
+    right = model.predict({"image": batch["image"]})["prob"].argmax(1) == [0, 2, 1, 1]
+    assert model.evaluate(batch, model.metrics)["right"] == 100 * right.mean()
+    assert model.layers["scores"].parallel_strategy == lb.ParallelStrategy(replications=1)
+
+
+def test_separate_files(tmp_path):
+    paths = tmp_path / "model.prototext", tmp_path / "adam.prototext"
+    for path, text in zip(paths, (MODEL, ADAM)):
+        path.write_text(text, "utf-8")
+    assert lb.import_prototext(paths[1]).beta2 == 0.99
+    model = lb.import_prototext(paths, {"samples": (1, 4, 5), "labels": (3,)}, outputs=["accuracy"])
+    assert (model.optimizer.beta2, model.network.outputs) == (0.99, (model.layers["accuracy"],))
+
+
+WINDOWS = MODEL.replace("\n", "\r\n")
+SPELLINGS = {
+    "utf-8 with a mark": WINDOWS.encode("utf-8-sig"),
+    "utf-16": WINDOWS.encode("utf-16"),
+    "code page": WINDOWS.encode("cp1252"),
+    "escapes": MODEL.replace("é", "\\303\\251"),
+    "comments": MODEL.replace("\n", " # it's \"odd { layer <\n"),
+    "commas": MODEL.replace('" parents', '", parents').replace("}\n  layer", "};\n\tlayer:"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spelling_does_not_matter(read, spelling):
+    model, clean = read(SPELLINGS[spelling]), read(MODEL)
+    assert_same(dict(model.weights), dict(clean.weights))
+    assert (list(model.layers), model.skipped) == (list(clean.layers), clean.skipped)
+
+
+FAULTS = {
+    "line 13: .*layer_norm": ("softmax {}", "layer_norm {}"),
+    "line 10: .*conv_dims": ("kernel_size", "conv_dims"),
+    "line 4: .*mini_batch_size": ("num_epochs", "mini_batch_size"),
+    "line 13: .*ErfOperator": (
+        "softmax {}",
+        OPERATOR.format("Erf"),
+    ),
+    "line 14: parents has 'prob label'": ('["prob", "label"]', '"prob label"'),
+    "line 14: .*cannot have 1 parents": ('["prob", "label"]', '"prob"'),
+    "line 13: the name 'scores' is used twice": ('name: "prob"', 'name: "scores"'),
+    "line 13: prob must have one layer type": ("softmax {}", "softmax {} relu {}"),
+    "line 1.: .*cycle": ('parents: "image"', 'parents: "prob"'),
+    "line 10: num_dims is 3": ("num_dims: 2", "num_dims: 3"),
+    "line 5: no layer is called 'lost'": ('layer: "loss"', 'layer: "lost"'),
+    "line 12: .*too large": ("num_neurons: 3", "num_neurons: 30000000000"),
+    "line 12: .*no weights object": ("fully_connected", 'weights: "w" fully_connected'),
+    "line 17: the file ends inside model": ("{} }\n}\n", "{} }\n\n"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_faults_are_reported_with_their_line(read, message):
+    with pytest.raises(ValueError, match=f"m.prototext, {message}"):
+        read(MODEL.replace(*FAULTS[message]))
+
+
+def test_bad_files(read, tmp_path):
+    for length in range(0, len(MODEL) - 2, 11):
+        with pytest.raises(ValueError, match="m.prototext"):
+            read(MODEL[:length])
+    with pytest.raises(ValueError, match="input_dims={'label'"):
+        read(MODEL, {"image": (1, 4, 5)})
+    with pytest.raises(ValueError, match="not a text file"):
+        read(bytes(range(256)))
+    with (tmp_path / "big").open("wb") as file:
+        file.truncate(2**26 + 1)
+    with pytest.raises(ValueError, match="too large"):
+        lb.import_prototext(tmp_path / "big")
+
+
+def test_weights_objects(read, tmp_path):
+    np.save(tmp_path / "w.npy", np.arange(4.0).reshape(2, 2))
+    text = after_input(
+        'weights { name: "v" initializer { value_initializer { values: [1, 2, 3, 4, 5, 6] } } }',
+        'weights { name: "n" optimizer { no_optimizer {} } '
+        'initializer { numpy_initializer { file: "w.npy" } } }',
+        'weights { name: "s" initializer { value_initializer { values_d: [1, 2, 3, 4] } } }',
+        'weights { name: "blank" }',
+        'layer { name: "a" parents: "x" weights: "v" fully_connected { num_neurons: 2 has_bias: true } }',
+        'layer { name: "b" parents: "a" weights: "n" fully_connected { num_neurons: 2 transpose: true } }',
+        'layer { name: "c" parents: "b" weights: "s" freeze: true entrywise_scale_bias {} }',
+        'layer { name: "d" parents: "c" weights: "blank" hint_layer: "x" fully_connected {} }',
+        'layer { name: "e" parents: "d" weights: "v" fully_connected { num_neurons: 2 } }',
+    )
+    model = read(text, {"x": (3,)})
+    expected = {"a.matrix": [[1, 3, 5], [2, 4, 6]], "a.bias": [0, 0], "b.matrix": [[0, 2], [1, 3]]}
+    expected |= {"c.scale": [1, 2], "c.bias": [3, 4], "d.matrix": [[0, 0]] * 3}
+    assert {key: values.tolist() for key, values in model.weights.items()} == expected
+    assert model.network.trainable(model.frozen) == ("a.matrix", "a.bias", "d.matrix")
+
+    np.save(tmp_path / "pickled.npy", np.array([print]), allow_pickle=True)
+    for file, message in ("../w.npy", "outside the model's folder"), ("pickled.npy", "Python objects"):
+        with pytest.raises(ValueError, match=f"weights 'n' .*line 3: .*{message}"):
+            read(text.replace("w.npy", file), {"x": (3,)})
+
+
+def test_slices_go_to_children_in_order_and_an_edge_counts_once(read):
+    text = after_input(
+        'layer { name: "cut" parents: "x" children: ["first", "second"] slice { slice_points: [0, 2, 4] } }',
+        f'layer {{ name: "second" parents: "cut" {OPERATOR.format("Square")} }}',
+        'layer { name: "first" parents: ["cut", "cut"] sum {} }',
+        f'layer {{ name: "less" parents: ["first", "second"] {OPERATOR.format("Subtract")} }}',
+        'layer { name: "both" parents: ["first", "second", "less"] hadamard {} }',
+        'layer { name: "y" parents: ["less", "both"] weighted_sum { scaling_factors: [1, 100] } }',
+    )
+    assert read(text, {"x": (4,)}).predict([[1, 2, 3, 4]])["y"].tolist() == [[-8 - 7200, -14 - 44800]]
+
+
+def test_a_strategy_that_lbann_would_ignore_is_listed(read):
+    split = "parallel_strategy { height_groups: 2 }"
+    text = after_input(
+        f'layer {{ name: "a" parents: "x" {split} relu {{}} }}',
+        f'layer {{ name: "b" parents: "a" {split} fully_connected {{ num_neurons: 2 }} }}',
+    )
+    model = read(text, {"x": (1, 4, 4)})
+    assert [model.layers[name].parallel_strategy for name in "ab"] == [
+        lb.ParallelStrategy(height_groups=2),
+        None,
+    ]
+    assert model.skipped == ["the parallel_strategy of b"]
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_every_layer_that_lbann_has_comes_back(name, tmp_path):
+    model = randomized(COMMON[name]())
+    lb.export_prototext(model, tmp_path / "m.prototext")
+    back, batch = lb.import_prototext(tmp_path / "m.prototext", backend="reference"), batch_for(model)
+    assert_same(back.predict(batch), model.predict(batch), 1e-6)
+    assert len(back.weights) == len(model.weights)
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - COMMON.keys() - {"integers"}))
+def test_the_other_layers_are_refused(name, tmp_path):
+    with pytest.raises(NotImplementedError, match=r"^\w+: LBANN"):
+        lb.export_prototext(lb.Model(SAMPLES[name]()), tmp_path / "m.prototext")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["tied", "scale_bias", "gru", "convolution"])
+def test_large_models_keep_their_values_in_numpy_files(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("lbref.formats.prototext.writer.MAX_INLINE", 0)
+    model = randomized(COMMON[name]())
+    lb.export_prototext(model, tmp_path / "m.prototext")
+    assert "value_initializer" not in (tmp_path / "m.prototext").read_text()
+    assert_same(dict(lb.import_prototext(tmp_path / "m.prototext").weights), dict(model.weights))
+
+
+def test_training_goes_on_as_before_after_a_round_trip(tmp_path):
+    scores, loss = classifier(dropout=True)
+    model = lb.Model(scores, [lb.LayerTerm(loss, 2), lb.L2WeightRegularization(0.1)], dtype="float64")
+    model.layers["norm"].variance = "lbann"
+    model.freeze("conv")
+    optimizer = lb.SGD(0.1, 0.9, nesterov=True)
+    lb.export_prototext(model, tmp_path / "m.prototext", optimizer)
+    back = lb.import_prototext(tmp_path / "m.prototext")
+    for _ in range(3):
+        assert back.train_step(images(), back.optimizer) == pytest.approx(
+            model.train_step(images(), optimizer)
+        )
+    assert_same(dict(back.weights), dict(model.weights), 1e-12)
+
+
+def test_initializers_strategies_and_differences_are_written(tmp_path):
+    def export(comm):
+        a = lb.Convolution(x(1, 4, 4), 2, 3, name="a", weights={"kernel": lb.GlorotUniformInitializer()})
+        model = lb.Model(lb.FullyConnected(a, 2, name="b"), comm=comm, parallel_strategy={"height_groups": 2})
+        lb.export_prototext(model, tmp_path / "m.prototext", values=False)
+        return dict(model.weights)
+
+    weights = lb.simulate(2, export)[0]
+    back = lb.import_prototext(tmp_path / "m.prototext")
+    assert "value_initializer" not in (tmp_path / "m.prototext").read_text()
+    assert_same(dict(back.weights), weights)
+    assert [back.layers[name].parallel_strategy for name in "ab"] == [
+        lb.ParallelStrategy(height_groups=2),
+        None,
+    ]
+    with (
+        pytest.warns(UserWarning, match="LBANN's Adam"),
+        pytest.warns(UserWarning, match="LBANN's batch norm"),
+    ):
+        lb.export_prototext(lb.Model(*classifier()), tmp_path / "m.prototext", lb.Adam())
