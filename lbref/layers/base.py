@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -89,15 +89,8 @@ class Layer:
     op: Any
     #: Stand-ins for a free axis, by the number of such axes. A dim that differs between the two is free too.
     probes: ClassVar[Mapping[int, tuple[int, int]]] = {}
-    #: The constructor's arguments, from which the layer can be built again.
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
     #: Where the batch axis stands in the arrays that a model takes or returns for this layer.
     batch_axis = 0
-
-    def __new__(cls, *positional: Any, **keywords: Any) -> Self:
-        layer = super().__new__(cls)
-        layer.arguments = positional, keywords
-        return layer
 
     def __init__(
         self,
