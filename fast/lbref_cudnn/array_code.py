@@ -58,5 +58,5 @@ for kind in (
     twins.of(kind, priority=-1)(ArrayCode)
 
 # These take what cuDNN declines: a 4-d window, the reset-before GRU, a square projection.
-for kind in (ops.Convolution, ops.Deconvolution, ops.GRU, ops.LSTM, ops.RNN):
-    twins.of(kind, priority=-1)(EagerArrayCode)
+for declined in (ops.Convolution, ops.Deconvolution, ops.GRU, ops.LSTM, ops.RNN):
+    twins.of(declined, priority=-1)(EagerArrayCode)

@@ -61,7 +61,9 @@ class Sliding(GpuKernel):
         window = self.op.window(x.shape, kernel.shape)
         self.canvas = Canvas(image, window)
         geometry = Geometry(
-            *map(lifted, (self.canvas.spec, kernel, windows)),
+            lifted(self.canvas.spec),
+            lifted(kernel),
+            lifted(windows),
             self.canvas.padding,
             tuple(axis.stride for axis in window),
             tuple(axis.dilation for axis in window),

@@ -91,7 +91,7 @@ class Total:
     FAN_IN = 32
 
     def __init__(self, outer: int, kept: int, inner: int) -> None:
-        self.stages = []
+        self.stages: list[tuple[int, int, int, int]] = []
         for blocks, rows, columns in ((1, outer, kept * inner), (kept, inner, 1)):
             while rows > 1 or not self.stages:
                 parts = -(-rows // self.FAN_IN)

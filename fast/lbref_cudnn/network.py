@@ -47,8 +47,8 @@ class Network:
         cudnn = self.gpu.cudnn
         dropout = self.gpu.descriptor("Dropout")  # none: a model's masks come from its own seed
         cudnn.cudnnSetDropoutDescriptor(dropout, self.gpu.handle, 0, None, 0, 0)
-        self.descriptor: Any = self.gpu.descriptor("RNN")
-        self.descriptor.dropout = dropout  # it points at that, and a call may outlive this object
+        self.descriptor = self.gpu.descriptor("RNN")
+        vars(self.descriptor)["dropout"] = dropout  # it points there, and may outlive this object
         cudnn.cudnnSetRNNDescriptor_v8(
             self.descriptor,
             Flag.RNN_ALGO_STANDARD,

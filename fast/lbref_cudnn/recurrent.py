@@ -5,7 +5,7 @@ copy also reverses each sequence within its own length and blanks the padding.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Stack(GpuKernel):
         chain = (
             self.op if isinstance(self.op, ops.Chain) else ops.Chain((self.op,), (len(self.inputs),), (0,))
         )
-        self.cell: Any = chain.ops[0]
+        self.cell = cast(ops.Recurrent, chain.ops[0])
         #: For each layer, the position of each of its inputs.
         self.layers = [
             {name: i for name, i in zip(op.input_names(len(own)), own) if i is not None and self.inputs[i]}
@@ -143,7 +143,7 @@ class Stack(GpuKernel):
 
         def run() -> None:
             # The descriptors hold the lengths' values, and the size of each space may depend on them.
-            lengths = np.maximum(self.backend.download(buffers.inputs[self.lengths]), 1)
+            lengths = np.maximum(self.backend.download(self._lengths(buffers)), 1)
             sequences = Sequences(self.network, self.steps, lengths, self.problem.training)
             spaces = {
                 "workspace": self.backend.empty(byte_buffer(sequences.workspace)),
@@ -200,15 +200,12 @@ def recurrent(problem: Problem, backend: Any) -> Stack:
 def clips_like_the_reference(backend: Any) -> bool:
     """cuDNN does not say whether it clips the first and last cell states, or the gradient. So try it."""
     op, rng = ops.LSTM(cell_clip=0.3), np.random.default_rng(0)
-    x, *weights, hidden, cell = (
-        rng.normal(size=shape) for shape in [(3, 4, 2), (16, 2), (16, 4), 16, 16, (3, 4), (3, 4)]
-    )
-    inputs = [x, *weights, hidden, None, cell, None]
+    shapes = (3, 4, 2), (16, 2), (16, 4), (16,), (16,), (3, 4), None, (3, 4), None
+    inputs: list[Any] = [shape and rng.normal(size=shape) for shape in shapes]
     outputs, saved = op.forward(*inputs)
     doutputs = [rng.normal(size=y.shape) for y in outputs]
     problem = Problem.of(op, [x if x is None else Spec(x.shape, x.dtype) for x in inputs])
     binding = Binding(Stack(problem, backend), inputs)
-    results = zip(
-        (*binding.forward(), *binding.backward(*doutputs)), (*outputs, *op.backward(saved, *doutputs))
-    )
-    return all(expected is None or np.allclose(got, expected) for got, expected in results)
+    got: Any = *binding.forward(), *binding.backward(*doutputs)
+    expected: Any = *outputs, *op.backward(saved, *doutputs)
+    return all(a is b or np.allclose(a, b) for a, b in zip(got, expected))

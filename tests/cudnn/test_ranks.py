@@ -1,7 +1,5 @@
 """Distributed models on the stand-in: device arrays cross MPI through the host, between captured graphs."""
 
-import sys
-
 import pytest
 
 import lbref as lb
@@ -13,8 +11,7 @@ def on_the_stand_in(comm, seed):
     from tests.cudnn import stand_in
 
     with pytest.MonkeyPatch.context() as patch:
-        stand_in.install(patch.setattr)
-        patch.setitem(sys.modules, "cupy", stand_in.CuPy())
+        stand_in.install(patch.setitem)
         found = results(comm, seed, comm.size, "cudnn")
     assert not stand_in.state.misuses, stand_in.state.misuses[0]
     return found
