@@ -8,7 +8,7 @@ import numpy as np
 from ..backend import Backend, Reference, get_backend
 from ..ops import Op
 from ..ops.base import as_tuple, prepare, require
-from . import explain, hints
+from . import explain, hints, reproducer
 from .cases import Case, Only, label, select
 from .expected import Expected, is_real, widen
 from .functions import library_of, to_numpy
@@ -34,11 +34,12 @@ class Contender:
 
     def __init__(self, backend: Any, kernel: Any = None, asarray: Any = None, **options: Any) -> None:
         self.backend = get_backend(backend or ("auto" if kernel is None else "reference"), **options)
-        self.kernel, self.options = kernel, options
+        self.kernel, self.asarray, self.options = kernel, kernel and asarray, options
+        self.named = None if backend is None and kernel is not None else self.backend.name
         self.plan = self.backend.plan
         if kernel is not None:
             make = planner(kernel, WatchedKernel, asarray)
-            self.plan = lambda problem: make(problem, self.backend)  # type: ignore[assignment]
+            self.plan = lambda problem: make(problem, self.backend)
         self.is_reference = is_reference(backend)
 
     def judge(self, title: str, expected: Expected) -> Report:
@@ -73,14 +74,9 @@ class Contender:
         with np.errstate(all="ignore"):
             explain.add_hints(report, expected.input_names, expected.inputs, expected.dys[0], truth, results)
             smallest = explain.shrink(expected.inputs, report.failures[0], run)
-        keywords = f", kernel={explain.spelled(self.kernel)}" if self.kernel is not None else ""
-        keywords += f", backend={self.backend.name!r}" * (
-            self.kernel is None or self.backend.name != "reference"
-        )
-        keywords += ", training=False" * (not training) + f", seed={seed}" * (seed != 0)
-        keywords += "".join(f", {key}={value!r}" for key, value in self.options.items())
-        call = f"compare({explain.spelled(op)}, *inputs{keywords})"
-        explain.describe_inputs(report, expected.input_names, smallest, call, op, self.kernel)
+        keywords = {"kernel": self.kernel, "backend": self.named, "training": training, "seed": seed}
+        keywords = {key: value for key, value in keywords.items() if value is not None} | self.options
+        reproducer.attach(report, expected.input_names, smallest, self.asarray, "compare", op, **keywords)
 
 
 def in_dtype(op: Op, inputs: Sequence[Any], dtype: Any) -> list[Any]:
@@ -133,7 +129,7 @@ def verify(
     require(set(dtypes) <= set(DTYPES), f"dtypes must be among {DTYPES}, got {dtypes}")
     require(kernel is None or only is not None, "only= must say which op the kernel is a twin of")
     plain = Contender(backend, kernel, **options)
-    table = Table(f"verify {plain.backend.name if kernel is None else explain.spelled(kernel)}", [])
+    table = Table(f"verify {plain.backend.name if kernel is None else reproducer.spelled(kernel)}", [])
     smallest: dict[str, tuple[int, Contender, Report, Expected]] = {}
     for case in tqdm(select(only), "cases", leave=False, disable=not progress):
         try:

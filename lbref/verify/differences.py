@@ -170,7 +170,7 @@ class Line:
             return True
         bends = np.abs(self.change(now.step) + self.change(-now.step))
         entrywise = self.point.outputs.size == self.point.values[self.name].size
-        return not entrywise or np.count_nonzero(bends > 1e-3 * bends.max()) > 1
+        return not entrywise or int(np.sum(bends > 1e-3 * bends.max())) > 1
 
     def sweep(self) -> list[tuple[float, float]]:
         """The disagreement at each step size. It dips in a V if the gradient is right, and is flat if not."""

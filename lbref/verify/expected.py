@@ -11,7 +11,7 @@ from ..backend.base import op_types
 from ..ops import Array, Op
 from ..ops.base import as_tuple, shapes_of
 from .report import Check
-from .tolerance import ErrorModel, jitter, largest, terms_summed, unwrapped
+from .tolerance import ErrorModel, jitter, jitter_input, jitter_saved, largest, terms_summed, unwrapped
 
 OUTPUT_NAMES: dict[Any, tuple[str, ...]] = {
     ops.Recurrent: ("y", "final_hidden", "final_cell"),
@@ -45,6 +45,11 @@ def variables(op: Any, names: Sequence[str], inputs: Sequence[Any]) -> dict[str,
     """The inputs that have gradients, by name."""
     statistics = [name for name in names if name.startswith("running_") and tracks_statistics(op)]
     return {name: x for name, x in zip(names, inputs) if is_real(x) and name not in statistics}
+
+
+def generator(seed: int) -> np.random.Generator:
+    """Not ``default_rng(seed)``, which may have drawn the inputs: a dy equal to x cancels in a batch norm."""
+    return np.random.default_rng([seed, 0x1BA22])
 
 
 def upstream(op: Op, outputs: Sequence[Array], rng: np.random.Generator) -> list[Any]:
@@ -82,7 +87,7 @@ class Expected:
         self.training = training and op.differentiable and any(map(is_real, inputs))
         self.dys: list[Any] = [None] * len(self.outputs)
         if self.training:
-            self.dys = dys or upstream(op, self.outputs, np.random.default_rng(seed))
+            self.dys = dys or upstream(op, self.outputs, generator(seed))
         self._terms = terms_summed(op, shapes_of(inputs), shapes_of(self.outputs))
         self._cache: dict[Any, Any] = {}
 
@@ -118,11 +123,13 @@ class Expected:
         """Outputs and gradients, from inputs that were first moved by a rounding of size ``eps``."""
         key = *map(id, dys), eps, trial
         if key not in self._cache:
-            inputs = [jitter(widen(x), eps, trial) if eps else widen(x) for x in self.inputs]
+            inputs = [jitter_input(widen(x), eps, trial) if eps else widen(x) for x in self.inputs]
             outputs, saved = self.op.compute(*inputs)
             results = dict(zip(self.output_names, map(np.array, as_tuple(outputs))))
             if any(dy is not None for dy in dys):
                 moved = [jitter(dy, eps, trial) for dy in dys] if eps else dys
+                if eps and isinstance(self.op, ops.CheckedOp):  # a user's op may compare what it saved
+                    saved = jitter_saved(saved, eps, trial)
                 dxs = gradients(self.op, saved, self.outputs, moved, len(inputs))
                 wanted = variables(self.op, self.input_names, inputs)
                 for name, dx in zip(self.input_names, dxs):
@@ -138,6 +145,8 @@ class Expected:
         trials = range(1 if exact.size > 16 else 4)  # with few entries, one trial may miss by luck
         with np.errstate(invalid="ignore"):
             moved = max(largest(self.results(dys, model.operand_eps, t)[name] - exact) for t in trials)
+        if name == "y" and isinstance(self.op, ops.SoftmaxCrossEntropy):
+            moved += model.operand_eps  # a sure answer's loss is the log of a sum that was rounded near 1
         return model.bound(largest(exact), self._terms / max(exact.size, 1), moved)
 
     def judge(self, name: str, got: Any, dys: list[Any], model: ErrorModel, onto: Any = None) -> Check:

@@ -1,22 +1,20 @@
-"""Turning a failure into something to fix: hints, the smallest failing shapes, and code that repeats it."""
+"""Turning a failure into something to fix: hints, and the smallest failing shapes."""
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..ops import Array, Op
+from ..ops import Array
 from . import hints
 from .differences import typical
 from .expected import widen
-from .functions import Functions
 from .report import Check, Report
 
-#: How many smaller inputs to try, and how many entries a reproducer spells out.
-ATTEMPTS, LITERAL = 150, 600
+#: How many smaller inputs to try.
+ATTEMPTS = 150
 
 
 def add_hints(
@@ -83,53 +81,3 @@ def _crops(inputs: list[Any]) -> Iterator[list[Any]]:
                     x if x is None else np.array(x[tuple(slice(stops.get((i, a))) for a in range(x.ndim))])
                     for i, x in enumerate(inputs)
                 ]
-
-
-def describe_inputs(
-    report: Report, names: Sequence[str], inputs: Sequence[Any], call: str, *code: Any
-) -> None:
-    """Record the smallest failing inputs, and a program that runs ``call`` on them. It may mention ``code``."""
-    report.inputs = {name: x for name, x in zip(names, inputs) if x is not None}
-    lines = ["import numpy as np", "import lbref as lb", *dict.fromkeys(_imports(code)), ""]
-    literal = sum(x.size for x in report.inputs.values()) <= LITERAL
-    if not literal:
-        lines += ['saved = np.load("failure.npz")  # written by report.save("failure.npz")']
-    lines += ["inputs = ["]
-    for name, x in zip(names, inputs):
-        lines += [f"    {x if x is None else _literal(x) if literal else f'saved[{name!r}]'},  # {name}"]
-    report.reproducer = "\n".join([*lines, "]", f"report = lb.{call}", "print(report)"])
-
-
-def _literal(x: Array) -> str:
-    values = ", ".join(str(v) if np.isfinite(v) else f'float("{v}")' for v in x.flat)
-    return f'np.array([{values}], "{x.dtype}").reshape({x.shape})'
-
-
-def spelled(code: Any) -> str:
-    """An expression for an op or a user's functions, good wherever their names are in scope."""
-    if isinstance(code, Functions):
-        arguments = ", ".join(spelled(part) for part in (code.forward, code.backward))
-        convert = code.asarray and f"{code.asarray.__module__.partition('.')[0]}.{spelled(code.asarray)}"
-        return f"lb.verify.Functions({arguments}, {convert})"
-    if isinstance(code, tuple | list):
-        return f"({', '.join(map(spelled, code))},)"
-    if hasattr(code, "__name__") or code is None:
-        return getattr(code, "__name__", "None")
-    fields = repr(code).partition("(")[2] if hasattr(code, "__dataclass_fields__") else ")"
-    return f"{type(code).__name__}({fields}"
-
-
-def _imports(code: Any) -> Iterator[str]:
-    """Whatever was defined in a module is imported. What a notebook defined is in scope there already."""
-    if isinstance(code, tuple | list):
-        for part in code:
-            yield from _imports(part)
-    elif isinstance(code, Functions):
-        yield from _imports([code.forward, code.backward])
-    elif callable(code) or hasattr(code, "forward") or isinstance(code, Op):
-        named = code if hasattr(code, "__name__") else type(code)
-        module = named.__module__
-        if module != "__main__" and getattr(sys.modules.get(module), named.__name__, None) is named:
-            yield f"from {module} import {named.__name__}"
-        if isinstance(code, Op):
-            yield from _imports(list(vars(code).values()))

@@ -24,8 +24,8 @@ def pytest_cases(only: Only = None) -> list[Any]:
 def export_vectors(folder: str | Path, only: Only = None, dtype: str = "float32") -> list[Path]:
     """Write each case to ``folder/<op>/<case>.npz``, with every array row-major.
 
-    ``input.<name>`` and ``upstream.<output>`` are in ``dtype``. ``expected.<name>`` is the float64 result, and
-    ``bound.<name>`` the largest error allowed in any of its entries. ``op`` is the settings, as JSON.
+    ``input.<name>`` and ``upstream.<output>`` are in ``dtype``. ``expected.<name>`` is the float64 result,
+    and ``bound.<name>`` the largest error allowed in any of its entries. ``op`` is the settings, as JSON.
     """
     paths = []
     for case in select(only):

@@ -7,7 +7,7 @@
 Each class is a correct op with one thing changed. Read its docstring only after the report.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -249,7 +249,7 @@ class PaddingCountedBackward(ops.Pooling):
     """Backward divides by the whole window, where forward left the padding out."""
 
     def backward(self, saved: Any, dy: Array) -> Any:
-        return ops.Pooling(**vars(self) | {"mode": "average"}).backward(saved, dy)
+        return ops.Pooling.backward(replace(self, mode="average"), saved, dy)
 
 
 @planted("GRU/plain")
@@ -270,7 +270,7 @@ def _swap_gates(x: Array) -> Array:
 class UpdateGateFirst(ops.GRU):
     """The weights are read in oneDNN's and ONNX's order: update, reset, candidate."""
 
-    def forward(self, x: Array, *others: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Array, *others: Any) -> Any:
         return super().forward(x, *map(_swap_gates, others[:4]), *others[4:])
 
     def input_names(self, count: int) -> tuple[str, ...]:

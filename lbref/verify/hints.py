@@ -127,7 +127,7 @@ def _misreadings(names: Sequence[str], inputs: Sequence[Any]) -> Iterator[tuple[
 
 
 def lost_terms(got: float, terms: Array) -> str:
-    """``terms`` holds each output's share of one gradient entry. Was only one share, or one sample's, kept?"""
+    """``terms`` holds each output's share of a gradient entry. Was only one, or one sample's, kept?"""
     groups = {"output": terms.ravel()}
     if terms.ndim > 1:
         groups["sample"] = terms.reshape(len(terms), -1).sum(axis=1)

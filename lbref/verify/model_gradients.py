@@ -20,7 +20,7 @@ from ..schedule.checks import evaluate, on_host
 from ..schedule.execution import outward
 from ..schedule.schedule import lower_request
 from .differences import Point
-from .expected import is_real, widen
+from .expected import generator, is_real, widen
 from .gradients import Checker, chosen
 from .op_gradients import check_op, flat, held_entries, unfit
 from .report import Check, Report
@@ -58,7 +58,7 @@ def backward(run: Run, dys: dict[str, Array]) -> dict[str, Array]:
     """The gradients of the loss, if there is one, plus <dy, output> for each output."""
     parts = [run.backward(seeds) for seeds in [None] * (run.loss is not None) + [dys] * bool(dys)]
     named = [part.inputs | part.weights for part in parts]
-    return {name: sum(widen(own[name]) for own in named) for name in next(iter(named), ())}
+    return {name: np.asarray(sum(widen(own[name]) for own in named)) for name in next(iter(named), ())}
 
 
 class ModelFunction:
@@ -72,7 +72,7 @@ class ModelFunction:
         self.graph = lower_request(network, request, {name: x.shape for name, x in inputs.items()})
         self.tensors = self.graph.inputs | self.graph.weights
         self.variables = [*[k for k, x in inputs.items() if is_real(x)], *network.trainable(model.frozen)]
-        self.rng = np.random.default_rng(seed)
+        self.rng = generator(seed)
         self.dys: dict[str, Array] = {}
         #: What has no gradient, such as a StopGradient, stays put while differences are taken.
         self.nodes = [node for node in self.graph.nodes if node.op.differentiable]
@@ -104,7 +104,7 @@ class ModelFunction:
 
         def moved(name: str, x: Array) -> Array:
             changed = {self.tensors[name]: x}
-            both = ChainMap(changed, known)
+            both: Any = ChainMap(changed, known)
             evaluate((node for node in self.nodes if not changed.keys().isdisjoint(node.inputs)), both)
             return self.outputs(both)
 
@@ -112,7 +112,7 @@ class ModelFunction:
         return Point(values, gradients, self.outputs(known), dy, moved, "float64", len(self.nodes))
 
     def held(self) -> dict[str, Array]:
-        masks = {}
+        masks: dict[str, Array] = {}
         for node in self.nodes:
             masks |= {node.inputs[i].name: mask for i, mask in held_entries(node.op, node.inputs).items()}
         return masks

@@ -18,7 +18,7 @@ from ..ops import Array
 from ..ops.base import require
 from ..schedule import Request, Schedule, Task
 from .conformance import DTYPES, Contender, about, is_reference
-from .expected import Expected, is_real
+from .expected import Expected, generator, is_real
 from .model_gradients import backward, error_signals, in_float64, read
 from .report import Report
 from .tolerance import ErrorModel, largest
@@ -112,7 +112,7 @@ def _drift(tested: Model, exact: Model, batch: Any, training: bool, seed: int) -
         if training:
             run = model.forward(batch)
             found |= run.outputs | ({} if run.loss is None else {"objective": np.array(run.loss)})
-            gradients = backward(run, error_signals(run, np.random.default_rng(seed)))
+            gradients = backward(run, error_signals(run, generator(seed)))
             found |= {f"d({name})": gradient for name, gradient in gradients.items()}
         return {name: x for name, x in found.items() if is_real(x)}
 

@@ -9,9 +9,9 @@ from .. import ops
 from ..backend import Backend, Twin
 from ..ops import Array, Op
 from ..ops.base import prepare, require
-from . import explain
+from . import explain, reproducer
 from .differences import RTOL, Point
-from .expected import is_real, upstream, variables
+from .expected import generator, is_real, upstream, variables
 from .functions import Subject, library_of, to_numpy
 from .gradients import Checker, chosen
 from .report import FAIL, INCONCLUSIVE, PASS, UNSUPPORTED, Check, Report
@@ -37,7 +37,7 @@ class OpFunction:
     def __init__(self, subject: Subject, op: Any, inputs: Sequence[Any], dtype: str, seed: int) -> None:
         self.subject, self.op, self.inputs, self.dtype = subject, op, list(inputs), dtype
         self.names = subject.input_names(len(inputs))
-        self.rng = np.random.default_rng(seed)
+        self.rng = generator(seed)
         self.dys: list[Any] = []
 
     def cast(self, inputs: Sequence[Any]) -> list[Any]:
@@ -130,11 +130,9 @@ def check_op(
             lambda own: {f"d{name}": dx for name, dx in function.both_ways(own)[1].items()},
         )
         smallest = explain.shrink(arrays, report.failures[0], lambda own: run(own)[0])
-        given = settings | {"wrt": wrt, "dtype": dtype, "backend": backend and backend.name}
-        defaults = {"method": "auto", "directions": 1, "seed": 0, "dtype": "float64"}
-        keywords = "".join(f", {key}={value!r}" for key, value in given.items() if value != defaults.get(key))
-        call = f"gradcheck({explain.spelled(code)}, *inputs{keywords})"
-        explain.describe_inputs(report, names, smallest, call, code)
+        keywords = settings | {"wrt": wrt, "dtype": dtype, "backend": backend and backend.name}
+        keywords = {key: value for key, value in keywords.items() if value is not None}
+        reproducer.attach(report, names, smallest, asarray, "gradcheck", code, **keywords)
     return report
 
 
@@ -155,8 +153,8 @@ def _check(
     values = variables(op, function.names, function.inputs)
     names = chosen(values, wrt)
     if not values or not getattr(op, "differentiable", True) or getattr(op, "precision", None):
-        reason = "this op has no exact gradient" if values else "no input holds floating-point numbers"
-        report.checks = [Check("gradients", UNSUPPORTED, note=reason)]
+        why = "this op has no exact gradient" if values else "no input holds floating-point numbers"
+        report.checks = [Check("gradients", UNSUPPORTED, note=why)]
         return report
     try:
         point = function(values)

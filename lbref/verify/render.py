@@ -146,4 +146,5 @@ def table_html(table: "Table") -> str:
 def page(title: str, body: str, environment: dict[str, str]) -> str:
     head = f'<meta charset="utf-8"><title>{escape(title)}</title>'
     footer = _grid([["environment", ""], *[[key, str(value)] for key, value in environment.items()]])
-    return f'<!doctype html><html lang="en">{head}<body style="font-family:sans-serif">{body}<hr>{footer}</body></html>'
+    body = f'<body style="font-family:sans-serif">{body}<hr>{footer}</body>'
+    return f'<!doctype html><html lang="en">{head}{body}</html>'

@@ -44,7 +44,7 @@ class Check:
 
     @classmethod
     def of(cls, name: str, got: Any, expected: Array, bound: Any, among: Any = True) -> "Check":
-        """Judge ``got``, at the entries ``among``. NaN or infinity is right only where the same is expected."""
+        """Judge ``got``, at the entries ``among``. NaN or infinity is right only where it is expected."""
         got, expected = np.asarray(got), np.asarray(expected)
         if not got.size:
             return cls(name, PASS, 0.0, 0.0)

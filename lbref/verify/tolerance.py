@@ -4,7 +4,8 @@
 
 ``eps`` belongs to the dtype, ``n`` is the number of terms summed into an entry, and ``largest`` is the
 largest reference value in the tensor. ``sensitivity`` is measured: how far the reference itself moves when
-its inputs move by one rounding. It covers cancellation and long recurrences, which no formula foresees.
+its inputs, and what it saves for backward, move by one rounding. It covers cancellation, saturation and long
+recurrences, which no formula foresees.
 
 An op or a kernel with other arithmetic says so in plain attributes, which every report shows:
 
@@ -63,6 +64,25 @@ def jitter(x: Any, eps: float, trial: int) -> Any:
         return x
     bits = scramble(np.ascontiguousarray(x, np.float64).reshape(-1).view(np.uint64) + np.uint64(trial + 1))
     return x * (1 + eps * (bits / 2.0**63 - 1).reshape(x.shape))
+
+
+def jitter_input(x: Any, eps: float, trial: int) -> Any:
+    """Whole numbers stay too: they are exact, and an op such as a clip may have its kink at one."""
+    return x if x is None or x.dtype.kind != "f" else np.where(x == np.rint(x), x, jitter(x, eps, trial))
+
+
+def jitter_saved(saved: Any, eps: float, trial: int) -> Any:
+    """What an op saved, as if a kernel had stored it. Near y = 1, that is all that 1 - y^2 is made of."""
+    if isinstance(saved, np.ndarray):
+        return jitter(saved, eps, trial)
+    if hasattr(saved, "_asdict"):  # but for an LSTM's cell, where moving off the clip would open a gradient
+        fields = {k: jitter_saved(v, eps, trial) for k, v in saved._asdict().items() if k != "cell"}
+        return saved._replace(**fields)
+    return (
+        type(saved)(jitter_saved(part, eps, trial) for part in saved)
+        if type(saved) in (tuple, list)
+        else saved
+    )
 
 
 def largest(x: Array) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from ..backend import Backend, Buffers, Call, Kernel, Problem, Unsupported, get_backend
 from ..backend.base import Planner
 from ..ops import Op
-from .functions import Subject, to_numpy
+from .functions import Subject, library_of, to_numpy
 
 
 class UserKernel(Kernel):
@@ -88,7 +88,8 @@ class WatchedKernel(UserKernel):
     """The same for a check: the code gets copies, and a write to one is a finding rather than a crash."""
 
     def _lend(self, buffers: Any) -> list[Any]:
-        return self.subject.lend(buffers)
+        self.subject.asarray = self.subject.asarray or library_of(buffers)
+        return self.subject.lend([to_numpy(x) for x in buffers])
 
     def _watch(self, phase: str, names: Any, lent: Any, buffers: Any) -> None:
         self.subject.watch(phase, names, lent, buffers)

@@ -29,6 +29,8 @@ def test_gradcheck_fails_every_wrong_gradient(name, method):
 def test_compare_fails_every_bug_and_passes_its_fix(name):
     bug = BUGS[name]
     assert compare(bug.reference, *bug.inputs, kernel=bug.op, explain=False).verdict == "fail"
+    if name != "ForgottenEpsilon":  # which is as small as float32's rounding
+        assert compare(bug.reference, *bug.inputs, kernel=bug.op, dtype="float32", explain=False).failures
     compare(bug.reference, *bug.inputs, kernel=bug.reference).require()
 
 

@@ -31,6 +31,11 @@ def spoiled(position, spoil):
     return backward
 
 
+def repeated(report, **scope):
+    exec(report.reproducer, scope)
+    return scope["report"]
+
+
 @pytest.fixture
 def inputs(rng):
     return [rng.standard_normal(shape) / 2 for shape in [(4, 3), (3, 5), (5,)]]
@@ -103,9 +108,7 @@ def test_a_large_failure_is_repeated_from_a_file(rng, tmp_path, monkeypatch):
     report = lb.gradcheck(double, wrong_when_long, rng.standard_normal(2800))
     assert report.smallest == {"x": (700,)}
     report.save("failure.npz")
-    scope = {"double": double, "wrong_when_long": wrong_when_long}
-    exec(report.reproducer, scope)
-    assert scope["report"].verdict == "fail"
+    assert repeated(report, double=double, wrong_when_long=wrong_when_long).verdict == "fail"
 
 
 @METHODS
@@ -194,7 +197,21 @@ def test_functions_on_torch_tensors(torch):
     lb.gradcheck(forward, backward, x).require()
     lb.gradcheck(Functions(forward, backward, torch.asarray), np.linspace(-2, 2, 9)).require()
     lb.gradcheck(torch.sin, lambda dy, x: dy * torch.cos(x), x).require()
-    assert lb.gradcheck(forward, lambda dy, x: 1.001 * backward(dy, x), x).verdict == "fail"
+
+    def wrong(dy, x):
+        return 1.001 * backward(dy, x)
+
+    for report in (
+        lb.gradcheck(torch.erf, wrong, x),
+        lb.gradcheck(Functions(torch.erf, wrong, torch.asarray), [0.5]),
+    ):
+        assert repeated(report, wrong=wrong)["dx0"].verdict == "fail"
+
+
+def test_a_lambda_goes_by_its_role_in_a_reproducer():
+    pair = np.sin, lambda dy, x: dy
+    for report in lb.gradcheck(pair, np.ones(3)), lb.compare(ops.Tanh(), np.ones((2, 3)), kernel=pair):
+        assert repeated(report, backward=pair[1], sin=np.sin).verdict == "fail"
 
 
 @METHODS

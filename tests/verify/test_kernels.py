@@ -85,6 +85,44 @@ def test_the_bound_grows_with_the_length_of_a_sum(rng):
     assert report["y"].error > 20 * np.spacing(np.float32(50_000))
 
 
+SURE = 14 * np.eye(4) + np.sin(np.arange(16)).reshape(4, 4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("saturated", ops.Tanh(), 6 + np.sin(SURE)),
+        Case("sure", ops.Softmax(), SURE),
+        Case("sure", ops.SoftmaxCrossEntropy(), SURE, [0, 1, 2, 3]),
+        Case("two samples", ops.BatchNormalization(), (2, 3), (3,), (3,)),
+    ],
+    ids=repr,
+)
+def test_a_result_that_cancels_to_almost_nothing_is_no_failure(case, backend):
+    lb.compare(case, backend=backend, dtype="float32").require()
+
+
+def test_the_upstream_gradient_is_not_the_users_own_random_input():
+    x, seen = np.random.default_rng(0).standard_normal((3, 8), "float32"), []
+    pair = lambda x: x, lambda dy, x: seen.append(dy) or dy
+    assert lb.compare(ops.Identity(), x, kernel=pair).passed
+    assert lb.gradcheck(pair, x).passed
+    assert not any(np.allclose(dy, x) for dy in seen)
+
+
+def test_inputs_on_a_kink_do_not_loosen_the_bound():
+    class Clip(ops.Op):
+        def forward(self, x):
+            return np.minimum(x, 6), x
+
+        def backward(self, x, dy):
+            return (dy * (x < 6),)
+
+    kernel = lambda x: np.minimum(x, 6), lambda dy, x: 1.01 * dy * (x < 6)
+    for seed in range(5):
+        assert lb.compare(Clip(), [[6.0, 6.0, 1.5]], kernel=kernel, seed=seed)["dx"].verdict == "fail"
+
+
 def test_a_result_that_is_cached_by_shape_fails(rng):
     cache = {}
     report = lb.compare(

@@ -132,6 +132,14 @@ def test_the_kernels_of_train_step_and_predict_are_the_ones_judged():
     assert 0 < report.drift["d(stem.kernel)"] < 1e-4
 
 
+def test_a_model_that_has_learnt_its_batch_by_heart():
+    model, batch, optimizer = lb.Model(*classifier(), backend=available("onednn")), images(4), lb.Adam(0.05)
+    losses = [model.train_step(batch, optimizer) for _ in range(100)]
+    assert losses[-1] < 1e-3
+    lb.compare(model, batch).require()
+    lb.gradcheck(model, batch, method="directions").require()
+
+
 def test_inference_alone_needs_no_labels():
     report = lb.compare(
         lb.Model(*classifier()), {"image": images()["image"]}, backend=available("onednn"), training=False

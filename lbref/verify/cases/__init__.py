@@ -39,7 +39,7 @@ def records() -> dict[str, Record]:
 
 
 def select(only: Only = None) -> list[Case]:
-    """Cases by op class, record name, id or wildcard: ``ops.GRU``, "GRU", "GRU/lengths", "GRU*", or a list."""
+    """Cases by op class, record, id or wildcard: ``ops.GRU``, "GRU", "GRU/lengths", "GRU*", or a list."""
     if isinstance(only, Case):
         return [only]
     if only is not None and not isinstance(only, str | type):

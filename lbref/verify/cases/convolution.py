@@ -88,6 +88,22 @@ for name, (x, filters, padding) in TILED.items():
             Case(f"{name}, direct", op, *inputs, options={"winograd": False}),
         ]
 
+# The other geometries that have fast algorithms, each with enough work to be worth one.
+for name, x, filters, size, settings in [
+    ("tiles in 1-d", (4, 32, 61), 32, (5,), {"padding": 2}),
+    ("tiles of 5x5", (2, 16, 15, 16), 32, (5, 5), {"padding": 2}),
+    ("strided tiles", (2, 48, 16, 15), 64, (4, 4), {"stride": 2, "padding": 1}),
+    ("dilated tiles", (2, 32, 16, 15), 32, (3, 3), {"dilation": 2, "padding": 2}),
+    ("tiles in groups", (2, 64, 12, 11), 64, (3, 3), {"groups": 2, "padding": 1}),
+    ("many tiles", (3, 16, 40, 39), 32, (3, 3), {"padding": 1}),
+    ("depthwise 3-d", (2, 24, 4, 5, 6), 24, (3, 3, 3), {"groups": 24, "padding": 1, "stride": (1, 1, 2)}),
+]:
+    groups = settings.get("groups", 1)
+    CASES += [
+        Case(name, Convolution(**settings), x, weight(filters, x[1] // groups, *size), (filters,)),
+        Case(name, Deconvolution(**settings), x, weight(x[1], filters // groups, *size), (filters,)),
+    ]
+
 # In inference, the normalization folds into the kernel, and a residual sum and a ReLU ride along.
 for name, x, filters, stride, has_bias in [
     ("small", (2, 3, 6, 5), 5, 1, True),
