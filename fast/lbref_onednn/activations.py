@@ -53,6 +53,11 @@ class LeakyRelu(Entrywise):
     def derivative(dy: Any, x: Any, slope: float) -> Any:
         return where(x > 0, dy, slope * dy)
 
+    def plan(self) -> None:
+        super().plan()
+        if self.op.negative_slope >= 0:  # y is positive just where x is, so it can take x's place
+            self.needs_inputs, self.needs_outputs = [], [0]
+
 
 @twins.of(ops.Elu)
 class Elu(Entrywise):

@@ -1,5 +1,9 @@
 """The backend object: its options, and how it moves memory."""
 
+from typing import Any
+
+import numpy as np
+
 from lbref import backend, ops
 from lbref.backend import Call, Order
 from lbref.ops import Array, Shape
@@ -9,8 +13,12 @@ from . import native
 from .affine import WEIGHTS
 from .convolution.geometry import kernel_order
 from .linear import MATRIX_ORDER
+from .movement import copy_in_runs
 from .primitive import copy
 from .twins import twins
+
+#: From this many entries, it pays to bind a loop for a single copy so that all threads share it.
+SHARED_TRANSFER = 1 << 18
 
 
 class Backend(backend.Backend):
@@ -52,7 +60,20 @@ class Backend(backend.Backend):
         return {"onednn": version, "isa": native.isa(), "threads": str(native.threads())}
 
     def copy(self, target: Array, source: Array) -> list[Call]:
-        return [copy(target, source)]
+        return [copy_in_runs(target, source) or copy(target, source)]
 
     def add(self, target: Array, source: Array) -> list[Call]:
-        return [copy(target, source, add=True)]
+        return [copy_in_runs(target, source, adding=True) or copy(target, source, add=True)]
+
+    def upload(self, target: Array, source: Any) -> None:
+        large = target.size >= SHARED_TRANSFER and isinstance(source, np.ndarray)
+        if call := large and copy_in_runs(target, source):
+            call()
+        else:
+            super().upload(target, source)
+
+    def download(self, source: Array) -> Array:
+        if source.size < SHARED_TRANSFER:
+            return super().download(source)
+        self.upload(result := np.empty(source.shape, source.dtype), source)
+        return result

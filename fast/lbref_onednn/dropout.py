@@ -38,7 +38,7 @@ def draw(
     start: int, stop: int, counter: Array, settings: Array, rows: Array, columns: Array, mask: Array
 ) -> None:
     stream, threshold = settings[0], settings[1]
-    key = scramble(scramble(scramble(np.uint64(counter[0])) + np.uint64(counter[1])) + stream)
+    key = scramble(scramble(scramble(counter[0]) + counter[1]) + stream)
     for row in range(start, stop):
         first = key + rows[row]
         for column in range(len(columns)):
@@ -66,5 +66,6 @@ class DropoutMask(LoopKernel):
 
     def forward(self, buffers: Buffers) -> list[Call]:
         mask = flat(buffers.outputs[0]).reshape(len(self.tables[0]), -1)
+        counter = buffers.inputs[0].view(np.uint64)
         settings = np.array([self.op.stream, self.op.threshold], np.uint64)
-        return [draw.bind(len(mask), buffers.inputs[0], settings, *self.tables, mask, work=4 * mask.size)]
+        return [draw.bind(len(mask), counter, settings, *self.tables, mask, work=4 * mask.size)]

@@ -35,7 +35,7 @@ def collect(
             for c in range(0, width, LANES):
                 store(dtable, (row, c), 0, width - c)
     for i in range(len(indices)):
-        row = np.int64(indices[i])
+        row = int(indices[i])
         if start <= row < stop and row != padding:
             for c in range(0, width, LANES):
                 put(dtable, (row, c), load(dy, (i, c), width - c), width - c, True)

@@ -21,7 +21,7 @@ PIECE = 4096  # entries of a sample in one task
 
 
 @helper
-def valid_count(lengths: Any, stride: int, sample: int, positions: int) -> int:
+def valid_count(lengths: Any, stride: int, sample: int, positions: int) -> Any:
     """A sample's valid positions come first, ``stride`` of them for each step of its length."""
     if lengths is None:
         return positions

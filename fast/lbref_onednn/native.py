@@ -147,11 +147,26 @@ def _error(function: str, status: int) -> Exception:
     return RuntimeError(f"{function} failed with status {status}")
 
 
+def _load(path: str) -> ctypes.CDLL:
+    """Open the library, and with it OpenMP, which reads its settings once.
+
+    By default an idle thread spins for milliseconds. If another program wants a core, it spins in place of
+    the very thread that it waits for, and a small model slows a hundredfold.
+    """
+    if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
+        return ctypes.CDLL(path)
+    os.environ["GOMP_SPINCOUNT"] = "20000"
+    try:
+        return ctypes.CDLL(path)
+    finally:
+        os.environ.pop("GOMP_SPINCOUNT", None)
+
+
 class OneDNN(Library):
     """The loaded library, with the one engine and stream that it needs on a CPU."""
 
     def __init__(self, path: str) -> None:
-        dll = ctypes.CDLL(path)
+        dll = _load(path)
         dll.dnnl_version.restype = ctypes.POINTER(Version)
         version = dll.dnnl_version().contents
         self.path, self.version = path, (version.major, version.minor, version.patch)

@@ -106,9 +106,9 @@ def table(op: ops.Pooling, window: Window, backward: bool, pitch: int, taps_apar
         outputs = np.add.outer(outputs * axis.outputs, output).ravel()
         taps = np.add.outer(taps * axis.kernel, tap).ravel()
     if op.mode == "max":
-        labels, void = (taps * taps_apart).astype(np.int32), np.int32(-(2**30))
+        labels, void = (taps * taps_apart).astype(np.int32), -(2**30)
     else:
-        labels, void = (1 / op.divisor(window).ravel()[outputs]).astype(np.float32), np.float32(0)
+        labels, void = (1 / op.divisor(window).ravel()[outputs]).astype(np.float32), 0
     results, sources, shape = (
         (inputs, outputs, window.inputs) if backward else (outputs, inputs, window.outputs)
     )
@@ -149,6 +149,7 @@ class Pooling(LoopKernel):
     def forward(self, buffers: Buffers) -> list[Call]:
         x, y, winners = samples(buffers.inputs[0]), lines(buffers.outputs[0]), buffers.saved.get("winners")
         tables = self.tables(backward=False)
+        rest: tuple[Any, ...]
         if self.maximum:
             winners = winners if winners is None else winners.reshape(y.shape)
             body, rest = largest(*unrolled(*tables)), (y, winners, (0.0, -1) if self.relu else (-np.inf, 0))

@@ -137,8 +137,8 @@ for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
     _lanewise(getattr(operator, _name), 2, _comparison(_symbol), compares=True)
 _lanewise(operator.neg, 1, _instruction("fneg", "neg"))
 _lanewise(operator.invert, 1, _instruction(None, "not_"))
-for _key, _name in {abs: "fabs", np.sqrt: "sqrt", np.rint: "rint", np.log: "log"}.items():
-    _lanewise(_key, 1, _function(_name))
+for _ufunc, _name in {abs: "fabs", np.sqrt: "sqrt", np.rint: "rint", np.log: "log"}.items():
+    _lanewise(_ufunc, 1, _function(_name))
 
 
 @intrinsic

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import lbref as lb
 from lbref import ops
-from lbref.backend import Twin
+from lbref.backend import Spec, Twin
 from lbref.backend.movement import MOVERS
 from lbref.ops import Chain
 from lbref.verify import select
@@ -82,6 +82,37 @@ def test_any_number_of_channels(fenced, channels):
         assert report.passed, report
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_copies_and_additions_between_any_views(onednn, seed):
+    rng = np.random.default_rng(seed)
+    shape = np.array([*rng.integers(1, 5, seed % 4), rng.choice([3, 16, 37, 9000])])
+
+    def view():
+        """A box in a larger array, with some axes reversed."""
+        before, after = rng.choice([0, 0, 0, 1], (2, len(shape)))
+        whole = rng.standard_normal(before + shape + after, np.float32)
+        box = whole[tuple(map(slice, before, before + shape))]
+        return whole, np.flip(box, tuple(np.flatnonzero(rng.random(len(shape)) < 0.1)))
+
+    (whole, target), (_, source) = view(), view()
+    for method, result in (onednn.add, target + source), (onednn.copy, source):
+        before, old = whole.copy(), target.copy()
+        with threadpool_limits(3, "openmp"):
+            onednn.replay(method(target, source))()
+        np.testing.assert_array_equal(target, result)
+        target[...] = old
+        np.testing.assert_array_equal(whole, before)
+
+
+def test_large_arrays_go_in_and_out_unchanged(onednn, rng):
+    x = rng.standard_normal((4, 300, 400), np.float32)
+    buffer = onednn.empty(Spec(x.shape, x.dtype))
+    for source in x, x[::-1], np.broadcast_to(x[0], x.shape), np.asfortranarray(x), x.astype(">f4"), x > 0:
+        onednn.upload(buffer, source)
+        result = onednn.download(buffer)
+        assert np.array_equal(result, source) and not np.may_share_memory(result, buffer)
+
+
 def test_means_use_onednns_primitive_and_maxima_do_not(onednn):
     x = np.zeros((2, 32, 4, 4), np.float32)
     names = [Twin(ops.Pooling(mode, 2), onednn).plan(x).name for mode in ops.pooling.MODES]
@@ -142,7 +173,7 @@ def test_batch_norm_takes_in_the_sum_and_relu_after_it(onednn):
 
 
 def test_the_loops_are_right_with_the_sixteen_lanes_of_avx512(onednn):
-    """Naming the feature selects the wide vectors and masks, and taking it back lets this CPU run them."""
+    """Naming the feature selects the wide vectors and masks. Taking it back lets any CPU run them."""
     from lbref_onednn.machine_code import cpu_features
 
     if "+avx2" not in cpu_features():
