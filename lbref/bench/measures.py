@@ -47,8 +47,8 @@ def peers(workload: Workload, settings: Settings) -> Iterator[tuple[str, Contend
 
 def speed(workload: Workload, track: Track, name: str, backend: Any = None) -> list[Row]:
     backend = backend or track.settings.backend
-    field = {OURS: partial(contenders.lbref, workload, backend), **dict(peers(workload, track.settings))}
-    row = track.race(name, field, workload.precision)
+    ours = partial(contenders.lbref, workload, backend)
+    row = track.race(name, dict([(OURS, ours), *peers(workload, track.settings)]), workload.precision)
     row.gflops = row.ours and workload.flops() / row.ours / 1e6
     on_gpu = {"torch": GPU_TARGETS.get(name), "torch CUDA graph": None, "torch compiled": None}
     return row.split(on_gpu if track.settings.backend == "cudnn" else workload.targets)
@@ -62,7 +62,7 @@ def reduced(workload: Workload, needs: tuple[str, ...], track: Track, name: str)
         partial(contenders.lbref, w, track.settings.backend)
         for w in (workload, replace(workload, precision=None))
     )
-    field = {OURS: ours, "float32": full, **dict(peers(workload, track.settings))}
+    field = dict([(OURS, ours), ("float32", full), *peers(workload, track.settings)])
     return track.race(name, field, workload.precision).split(workload.targets)
 
 

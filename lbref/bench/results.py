@@ -39,11 +39,14 @@ class Row:
         def within(key: str, values: dict[str, Any]) -> dict[str, Any]:
             return {who: value for who, value in values.items() if who == OURS or group(who) == key}
 
-        parts = {"peers": self.peers, "failures": self.failures, "samples": self.samples}
         return [
             replace(
-                self, target=targets.get(key), **{name: within(key, part) for name, part in parts.items()}
-            )  # type: ignore[arg-type]
+                self,
+                peers=within(key, self.peers),
+                target=targets.get(key),
+                failures=within(key, self.failures),
+                samples=within(key, self.samples),
+            )
             for key in dict.fromkeys(group(who) for who in [*self.peers, *self.failures] if who != OURS)
         ] or [self]
 

@@ -1,6 +1,7 @@
 """Every named measurement, as "suite/name", with the ratio that lbref aims for."""
 
 from functools import partial
+from typing import Any
 
 from .. import layers as L
 from .. import zoo
@@ -23,6 +24,7 @@ def add(
     MEASURES[name] = partial(measures.speed, Workload(build, batch, task, targets, compiles=compiles))
 
 
+build: Any
 unet = partial(zoo.unet, (1, 64, 64), width=16, levels=3)
 for name, build, batch, target in [
     ("lenet5", zoo.lenet5, 64, 2),

@@ -69,7 +69,7 @@ def entry(
     def weights() -> dict[str, Array]:
         return {key: weight.detach().cpu().numpy() for key, weight in module.weights.items()}
 
-    run = compute
+    run: Callable[[Tensors], Any] = compute
     evidence = first_update(step, weights, blueprint.network.trainable())[1] if training else step()
     if comm:
         evidence["loss"] = comm.allreduce(evidence["loss"]) / comm.size
