@@ -1,9 +1,8 @@
 """The cells of ``lbref.ops.recurrent`` as loops over all of time, forward and back.
 
-Every entry of a tape is a vector of units. ``gates`` has axes (row, gate, unit). It arrives holding the
-input's share, forward leaves the gates there, and backward their gradients. ``before`` is the hidden state
-that each row started from. States have a row for each rank, and in backward they hold their gradients.
-Weights are strips, which backward is given transposed.
+Every entry of a tape is a vector of units, and ``now`` picks this thread's rows of one step. ``gates`` has
+axes (row, gate, unit): forward leaves the gates there, and backward their gradients. ``before`` is the hidden
+state that each row started from. In backward, the states hold their gradients and the weights are transposed.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +13,7 @@ from ..bfloat16 import rounded
 from ..jit import helper, loop
 from ..simd import LANES, load, maximum, minimum, sigmoid, store, tanh, where
 from .instructions import vectors
-from .strips import multiply
-from .team import Member, join, running, share, top_row, wait
+from .team import Member, join, multiply, now, share, wait
 
 
 class Sequence(NamedTuple):
@@ -27,18 +25,24 @@ class Sequence(NamedTuple):
 
 
 @helper
-def _hand_on(me: Member, step: int, hidden: Array, before: Array, y: Sequence) -> None:
+def take_input(me: Member, t: int, out: Array, tape: Any) -> None:
+    """The input's share of the gates, unless it was multiplied for all steps at once."""
+    if len(tape.input):
+        multiply(me, t, out, now(me, t, tape.x), tape.input, False)
+
+
+@helper
+def _hand_on(me: Member, t: int, hidden: Array, tape: Any, y: Sequence) -> None:
     """Give the new hidden states to the output, and to the next step of the samples that have one."""
-    top, after, going_on = me.starts[step] + me.first, top_row(me, step + 1, before), running(me, step + 1)
-    units = share(me, hidden)
-    for i in range(running(me, step)):
+    after, places, units = now(me, t + 1, tape.before), now(me, t, y.places), share(me, hidden)
+    for i in range(len(hidden)):
         for u in units:
-            h = hidden[me.first + i, u]
+            h = hidden[i, u]
             if y.bfloat16:
-                h = hidden[me.first + i, u] = rounded(h)
-            store(y.values, (y.places[top + i], u * LANES), h, y.values.shape[1] - u * LANES)
-            if i < going_on:
-                before[after + i, u] = h
+                h = hidden[i, u] = rounded(h)
+            store(y.values, (places[i], u * LANES), h, y.values.shape[1] - u * LANES)
+            if i < len(after):
+                after[i, u] = h
     wait(me)
 
 
@@ -49,12 +53,18 @@ def _flushed(gradient: Any) -> Any:
 
 
 @helper
-def _arriving(dhidden: Any, dy: Sequence, row: int, u: int) -> Any:
-    """The gradient of a step's new hidden state: from the next step, and from the output."""
-    return _flushed(dhidden + load(dy.values, (dy.places[row], u * LANES), dy.values.shape[1] - u * LANES))
+def _add_dy(me: Member, t: int, dhidden: Array, dy: Sequence) -> None:
+    """A hidden state went two ways, to the output and to the next step, so two gradients meet."""
+    places, units = now(me, t, dy.places), share(me, dhidden)
+    for i in range(len(dhidden)):
+        for u in units:
+            given = load(dy.values, (places[i], u * LANES), dy.values.shape[1] - u * LANES)
+            dhidden[i, u] = _flushed(dhidden[i, u] + given)
 
 
 class RNNTape(NamedTuple):
+    x: Array
+    input: Array
     gates: Array
     before: Array
     hidden: Array
@@ -62,34 +72,37 @@ class RNNTape(NamedTuple):
 
 
 @loop
-def rnn_forward(start: int, stop: int, plan: Any, tape: RNNTape, y: Sequence, relu: bool) -> None:
-    me, (gates, before, hidden, recurrent) = join(start, stop, plan), vectors(tape)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 1):
-        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(me.multiplier, gates[top:], before[kept:], count, recurrent, units, True, step)
-        for i in range(count):
-            a, h = gates[top + i, 0], hidden[me.first + i]
+def rnn_forward(start: int, stop: int, plan: Any, arrays: RNNTape, y: Sequence, relu: bool) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units = share(me, tape.gates)
+    for t in range(me.steps):
+        gates, hidden = now(me, t, tape.gates), now(me, t, tape.hidden)
+        take_input(me, t, gates, tape)
+        multiply(me, t, gates, now(me, t, tape.before), tape.recurrent, True)
+        for i in range(len(gates)):
             for u in units:
-                a[u] = h[u] = maximum(a[u], 0.0) if relu else tanh(a[u])
-        _hand_on(me, step, hidden, before, y)
+                gates[i, 0, u] = hidden[i, u] = maximum(gates[i, 0, u], 0.0) if relu else tanh(gates[i, 0, u])
+        _hand_on(me, t, hidden, tape, y)
 
 
 @loop
-def rnn_backward(start: int, stop: int, plan: Any, tape: RNNTape, dy: Sequence, relu: bool) -> None:
-    me, (gates, _, dhidden, recurrent) = join(start, stop, plan), vectors(tape)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 2, -1, -1):
-        count, top = running(me, step), top_row(me, step, gates)
-        for i in range(count):
+def rnn_backward(start: int, stop: int, plan: Any, arrays: RNNTape, dy: Sequence, relu: bool) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units = share(me, tape.gates)
+    for t in range(me.steps - 1, -1, -1):
+        gates, dhidden = now(me, t, tape.gates), now(me, t, tape.hidden)
+        _add_dy(me, t, dhidden, dy)
+        for i in range(len(gates)):
             for u in units:
-                h, dh = gates[top + i, 0, u], _arriving(dhidden[me.first + i, u], dy, top + i, u)
-                gates[top + i, 0, u] = where(h > 0, dh, 0.0) if relu else dh * (1 - h * h)
+                h, dh = gates[i, 0, u], dhidden[i, u]
+                gates[i, 0, u] = where(h > 0, dh, 0.0) if relu else dh * (1 - h * h)
         wait(me)
-        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, recurrent, units, False, step)
+        multiply(me, t, dhidden, gates, tape.recurrent, False)
 
 
 class GRUTape(NamedTuple):
+    x: Array
+    input: Array
     gates: Array
     before: Array
     hidden: Array
@@ -103,71 +116,68 @@ RESET, UPDATE, CANDIDATE = range(3)
 
 
 @loop
-def gru_forward(start: int, stop: int, plan: Any, tape: GRUTape, y: Sequence, linear: bool) -> None:
-    me, (gates, before, hidden, extra, _, gating, recalling) = join(start, stop, plan), vectors(tape)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 1):
-        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(me.multiplier, gates[top:], before[kept:], count, gating, units, True, step)
-        for i in range(count):
+def gru_forward(start: int, stop: int, plan: Any, arrays: GRUTape, y: Sequence, linear: bool) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units = share(me, tape.gates)
+    for t in range(me.steps):
+        gates, before = now(me, t, tape.gates), now(me, t, tape.before)
+        hidden, extra = now(me, t, tape.hidden), now(me, t, tape.extra)
+        take_input(me, t, gates, tape)
+        multiply(me, t, gates, before, tape.gating, True)
+        for i in range(len(gates)):
             for u in units:
-                gates[top + i, RESET, u] = sigmoid(gates[top + i, RESET, u])
-                gates[top + i, UPDATE, u] = sigmoid(gates[top + i, UPDATE, u])
+                gates[i, RESET, u] = reset = sigmoid(gates[i, RESET, u])
+                gates[i, UPDATE, u] = sigmoid(gates[i, UPDATE, u])
+                if not linear:
+                    extra[i, u] = reset * before[i, u]
         if linear:
-            multiply(me.multiplier, extra[kept:], before[kept:], count, recalling, units, False, step)
+            multiply(me, t, extra, before, tape.recalling, False)
         else:
-            for i in range(count):
-                for u in units:
-                    extra[kept + i, u] = gates[top + i, RESET, u] * before[kept + i, u]
             wait(me)
-            multiply(me.multiplier, gates[top:, CANDIDATE], extra[kept:], count, recalling, units, True, step)
-        for i in range(count):
+            multiply(me, t, gates[:, CANDIDATE], extra, tape.recalling, True)
+        for i in range(len(gates)):
             for u in units:
-                a, update = gates[top + i, CANDIDATE, u], gates[top + i, UPDATE, u]
-                candidate = tanh(a + gates[top + i, RESET, u] * extra[kept + i, u] if linear else a)
-                gates[top + i, CANDIDATE, u] = candidate
-                hidden[me.first + i, u] = (1 - update) * candidate + update * before[kept + i, u]
-        _hand_on(me, step, hidden, before, y)
+                reset, update, a = gates[i, RESET, u], gates[i, UPDATE, u], gates[i, CANDIDATE, u]
+                gates[i, CANDIDATE, u] = candidate = tanh(a + reset * extra[i, u] if linear else a)
+                hidden[i, u] = (1 - update) * candidate + update * before[i, u]
+        _hand_on(me, t, hidden, tape, y)
 
 
 @loop
-def gru_backward(start: int, stop: int, plan: Any, tape: GRUTape, dy: Sequence, linear: bool) -> None:
-    me, (gates, before, dhidden, extra, dseen, gating, recalling) = join(start, stop, plan), vectors(tape)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 2, -1, -1):
-        count, top = running(me, step), top_row(me, step, gates)
-        for row in range(top, top + count):
-            rank = me.first + row - top
+def gru_backward(start: int, stop: int, plan: Any, arrays: GRUTape, dy: Sequence, linear: bool) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units = share(me, tape.gates)
+    for t in range(me.steps - 1, -1, -1):
+        gates, before = now(me, t, tape.gates), now(me, t, tape.before)
+        dhidden, extra, dseen = now(me, t, tape.hidden), now(me, t, tape.extra), now(me, t, tape.dseen)
+        _add_dy(me, t, dhidden, dy)
+        for i in range(len(gates)):
             for u in units:
-                reset, update, candidate = (
-                    gates[row, RESET, u],
-                    gates[row, UPDATE, u],
-                    gates[row, CANDIDATE, u],
-                )
-                dnew = _arriving(dhidden[rank, u], dy, row, u)
-                gates[row, CANDIDATE, u] = dcandidate = dnew * (1 - update) * (1 - candidate * candidate)
-                gates[row, UPDATE, u] = dnew * (before[row, u] - candidate) * update * (1 - update)
-                dhidden[rank, u] = dnew * update
+                reset, update, candidate = gates[i, RESET, u], gates[i, UPDATE, u], gates[i, CANDIDATE, u]
+                dnew = dhidden[i, u]
+                gates[i, CANDIDATE, u] = dcandidate = dnew * (1 - update) * (1 - candidate * candidate)
+                gates[i, UPDATE, u] = dnew * (before[i, u] - candidate) * update * (1 - update)
+                dhidden[i, u] = dnew * update
                 if linear:
-                    gates[row, RESET, u] = dcandidate * extra[row, u] * reset * (1 - reset)
-                    extra[row, u] = dcandidate * reset
+                    gates[i, RESET, u] = dcandidate * extra[i, u] * reset * (1 - reset)
+                    extra[i, u] = dcandidate * reset
         wait(me)
         if linear:
-            multiply(me.multiplier, dhidden[me.first :], extra[top:], count, recalling, units, True, step)
+            multiply(me, t, dhidden, extra, tape.recalling, True)
         else:
-            multiply(
-                me.multiplier, dseen[me.first :], gates[top:, CANDIDATE], count, recalling, units, False, step
-            )
-            for i in range(count):
+            multiply(me, t, dseen, gates[:, CANDIDATE], tape.recalling, False)
+            for i in range(len(gates)):
                 for u in units:
-                    reset, through = gates[top + i, RESET, u], dseen[me.first + i, u]
-                    gates[top + i, RESET, u] = through * before[top + i, u] * reset * (1 - reset)
-                    dhidden[me.first + i, u] += through * reset
+                    reset = gates[i, RESET, u]
+                    gates[i, RESET, u] = dseen[i, u] * before[i, u] * reset * (1 - reset)
+                    dhidden[i, u] += dseen[i, u] * reset
             wait(me)
-        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, gating, units, True, step)
+        multiply(me, t, dhidden, gates, tape.gating, True)
 
 
 class LSTMTape(NamedTuple):
+    x: Array
+    input: Array
     gates: Array
     before: Array
     hidden: Array
@@ -180,82 +190,73 @@ class LSTMTape(NamedTuple):
     projection: Array
 
 
+INPUT, FORGET, OUTPUT = 0, 1, 3  # both cells have their CANDIDATE third
+
+
 @helper
 def lstm_step(gates: Array, cell: Array, hidden: Array, units: range, bounds: Any) -> None:
-    """One sample's step: the four sums become gates, and the states move on.
+    """The four sums become gates, and the states move on: in two loops, as a CPU overlaps only short turns."""
+    for i in range(len(gates)):
+        for u in units:
+            for gate in INPUT, FORGET, OUTPUT:
+                gates[i, gate, u] = sigmoid(gates[i, gate, u])
+            gates[i, CANDIDATE, u] = tanh(gates[i, CANDIDATE, u])
+    for i in range(len(gates)):
+        for u in units:
+            new = gates[i, FORGET, u] * cell[i, u] + gates[i, INPUT, u] * gates[i, CANDIDATE, u]
+            cell[i, u] = new = minimum(maximum(new, bounds[0]), bounds[1])
+            hidden[i, u] = gates[i, OUTPUT, u] * tanh(new)
 
-    In two loops, since a CPU overlaps the turns of a loop only if each is a short chain.
-    """
-    for u in units:
-        gates[0, u], gates[1, u] = sigmoid(gates[0, u]), sigmoid(gates[1, u])
-        gates[2, u], gates[3, u] = tanh(gates[2, u]), sigmoid(gates[3, u])
-    for u in units:
-        cell[u] = minimum(maximum(gates[1, u] * cell[u] + gates[0, u] * gates[2, u], bounds[0]), bounds[1])
-        hidden[u] = gates[3, u] * tanh(cell[u])
 
-
-@loop
-def lstm_forward(start: int, stop: int, plan: Any, tape: LSTMTape, y: Sequence, bounds: Any) -> None:
-    gates, before, hidden, cell, cells, inner, _, _, recurrent, projection = vectors(tape)
-    me = join(start, stop, plan)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 1):
-        count, top, kept = running(me, step), top_row(me, step, gates), top_row(me, step, before)
-        multiply(me.multiplier, gates[top:], before[kept:], count, recurrent, units, True, step)
-        for i in range(count):
-            rank = me.first + i
-            for u in units:
-                cells[kept + i, u] = cell[rank, u]
-            lstm_step(
-                gates[top + i],
-                cell[rank],
-                inner[kept + i] if len(projection) else hidden[rank],
-                units,
-                bounds,
-            )
-        if len(projection):
-            wait(me)
-            multiply(
-                me.multiplier,
-                hidden[me.first :],
-                inner[kept:],
-                count,
-                projection,
-                share(me, hidden),
-                False,
-                step,
-            )
-        _hand_on(me, step, hidden, before, y)
+@helper
+def _copy(target: Array, source: Array, units: range) -> None:
+    for i in range(len(target)):
+        for u in units:
+            target[i, u] = source[i, u]
 
 
 @loop
-def lstm_backward(start: int, stop: int, plan: Any, tape: LSTMTape, dy: Sequence, bounds: Any) -> None:
-    gates, _, dhidden, dcell, cells, _, dinner, dprojected, recurrent, projection = vectors(tape)
-    me, (low, high) = join(start, stop, plan), bounds
-    units, outputs = share(me, gates), share(me, dhidden)
-    for step in range(len(me.starts) - 2, -1, -1):
-        count, top = running(me, step), top_row(me, step, gates)
-        if len(projection):
-            for i in range(count):
-                for u in outputs:
-                    dprojected[top + i, u] = _arriving(dhidden[me.first + i, u], dy, top + i, u)
+def lstm_forward(start: int, stop: int, plan: Any, arrays: LSTMTape, y: Sequence, bounds: Any) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units, projects = share(me, tape.gates), len(tape.projection) > 0
+    for t in range(me.steps):
+        gates, hidden, cell = now(me, t, tape.gates), now(me, t, tape.hidden), now(me, t, tape.cell)
+        inner = now(me, t, tape.inner) if projects else hidden
+        take_input(me, t, gates, tape)
+        multiply(me, t, gates, now(me, t, tape.before), tape.recurrent, True)
+        _copy(now(me, t, tape.cells), cell, units)
+        lstm_step(gates, cell, inner, units, bounds)
+        if projects:
             wait(me)
-            multiply(
-                me.multiplier, dinner[me.first :], dprojected[top:], count, projection, units, False, step
-            )
-        for row in range(top, top + count):
-            rank, a = me.first + row - top, gates[row]
+            multiply(me, t, hidden, inner, tape.projection, False)
+        _hand_on(me, t, hidden, tape, y)
+
+
+@loop
+def lstm_backward(start: int, stop: int, plan: Any, arrays: LSTMTape, dy: Sequence, bounds: Any) -> None:
+    me, tape, (low, high) = join(start, stop, plan), vectors(arrays), bounds
+    units, projects = share(me, tape.gates), len(tape.projection) > 0
+    for t in range(me.steps - 1, -1, -1):
+        gates, dhidden, dcell = now(me, t, tape.gates), now(me, t, tape.hidden), now(me, t, tape.cell)
+        cell, dinner = now(me, t, tape.cells), now(me, t, tape.dinner) if projects else dhidden
+        _add_dy(me, t, dhidden, dy)
+        if projects:
+            dprojected = now(me, t, tape.dprojected)
+            _copy(dprojected, dhidden, share(me, dhidden))
+            wait(me)
+            multiply(me, t, dinner, dprojected, tape.projection, False)
+        for i in range(len(gates)):
+            a = gates[i]
             for u in units:
-                dh = dinner[rank, u] if len(projection) else _arriving(dhidden[rank, u], dy, row, u)
-                input, forget, candidate, output, cell = a[0, u], a[1, u], a[2, u], a[3, u], cells[row, u]
-                new = forget * cell + input * candidate
+                input, forget, candidate, output = a[INPUT, u], a[FORGET, u], a[CANDIDATE, u], a[OUTPUT, u]
+                new = forget * cell[i, u] + input * candidate
                 squashed = tanh(minimum(maximum(new, low), high))
-                dnew = _flushed(dcell[rank, u] + dh * output * (1 - squashed * squashed))
+                dnew = _flushed(dcell[i, u] + dinner[i, u] * output * (1 - squashed * squashed))
                 dnew = where((new <= low) | (new >= high), 0.0, dnew)
-                a[0, u] = dnew * candidate * input * (1 - input)
-                a[1, u] = dnew * cell * forget * (1 - forget)
-                a[2, u] = dnew * input * (1 - candidate * candidate)
-                a[3, u] = dh * squashed * output * (1 - output)
-                dcell[rank, u] = dnew * forget
+                a[INPUT, u] = dnew * candidate * input * (1 - input)
+                a[FORGET, u] = dnew * cell[i, u] * forget * (1 - forget)
+                a[CANDIDATE, u] = dnew * input * (1 - candidate * candidate)
+                a[OUTPUT, u] = dinner[i, u] * squashed * output * (1 - output)
+                dcell[i, u] = dnew * forget
         wait(me)
-        multiply(me.multiplier, dhidden[me.first :], gates[top:], count, recurrent, outputs, False, step)
+        multiply(me, t, dhidden, gates, tape.recurrent, False)

@@ -16,12 +16,12 @@ from lbref.ops.int8 import Coding, Int8LSTM, Quantize, quantize_rows
 from ..jit import helper, loop
 from ..simd import LANES, load, minimum, store, vector, where
 from ..twins import require_float32, twins
-from .cells import lstm_step
+from .cells import Sequence, lstm_step, take_input
 from .instructions import VNNI, vectors
 from .rows import Rows
 from .scan import HH_BIAS, HH_MATRIX, IH_BIAS, IH_MATRIX, LENGTHS, STATES, RowKernel, X, at, table
-from .strips import multiply, pack, strips_for
-from .team import join, launch, running, share, top_row, wait
+from .strips import pack, strips_for
+from .team import join, launch, multiply, now, share, wait
 
 CODE, WEIGHT = (np.uint8, np.int8) if VNNI else (np.int16, np.int16)
 PER_WORD = 4 if VNNI else 2
@@ -43,9 +43,11 @@ def _quantize(start: int, stop: int, codes: Array, x: Array, coding: Any) -> Non
 
 
 class Tape(NamedTuple):
-    from_x: Array  # the integer sums of every row
-    from_h: Array  # those of one step
-    gates: Array  # for one step
+    x: Array
+    input: Array
+    from_x: Array  # the integer sums of the input's share
+    from_h: Array  # those of the state's
+    gates: Array
     before: Array
     hidden: Array
     cell: Array
@@ -54,43 +56,29 @@ class Tape(NamedTuple):
 
 
 @loop
-def _scan(
-    start: int, stop: int, plan: Any, tape: Tape, y: Array, places: Array, coding: Any, bounds: Any
-) -> None:
-    from_x, from_h, gates, before, hidden, cell, recurrent, affine = vectors(tape)
-    me = join(start, stop, plan)
-    units = share(me, gates)
-    for step in range(len(me.starts) - 1):
-        count, top, after = running(me, step), top_row(me, step, from_x), top_row(me, step + 1, before)
-        multiply(
-            me.multiplier,
-            from_h[me.first :],
-            before[top_row(me, step, before) :],
-            count,
-            recurrent,
-            units,
-            False,
-            step,
-        )
-        for i in range(count):
-            rank, real = me.first + i, gates[me.first + i]
+def _scan(start: int, stop: int, plan: Any, arrays: Tape, y: Sequence, coding: Any, bounds: Any) -> None:
+    me, tape = join(start, stop, plan), vectors(arrays)
+    units, affine = share(me, tape.gates), tape.affine
+    for t in range(me.steps):
+        from_x, from_h, gates = now(me, t, tape.from_x), now(me, t, tape.from_h), now(me, t, tape.gates)
+        hidden, after, places = now(me, t, tape.hidden), now(me, t + 1, tape.before), now(me, t, y.places)
+        take_input(me, t, from_x, tape)
+        multiply(me, t, from_h, now(me, t, tape.before), tape.recurrent, False)
+        for i in range(len(gates)):
             for g in range(4):
                 for u in units:
-                    inward = affine[0, g, u] * from_x[top + i, g, u]
-                    real[g, u] = inward + affine[1, g, u] * from_h[rank, g, u] + affine[2, g, u]
-            lstm_step(real, cell[rank], hidden[rank], units, bounds)
+                    total = affine[0, g, u] * from_x[i, g, u] + affine[1, g, u] * from_h[i, g, u]
+                    gates[i, g, u] = total + affine[2, g, u]
+        lstm_step(gates, now(me, t, tape.cell), hidden, units, bounds)
+        for i in range(len(gates)):
             for u in units:
-                code, there, left = (
-                    _encode(hidden[rank, u], coding),
-                    (places[top + i], u * LANES),
-                    y.shape[1] - u * LANES,
-                )
-                if y.itemsize == 1:
-                    store(y, there, code, left)
+                code, left = _encode(hidden[i, u], coding), y.values.shape[1] - u * LANES
+                if y.values.itemsize == 1:
+                    store(y.values, (places[i], u * LANES), code, left)
                 else:
-                    store(y, there, hidden[rank, u], left)
-                if i < running(me, step + 1):
-                    before[after + i, u] = vector(code, CODE)
+                    store(y.values, (places[i], u * LANES), hidden[i, u], left)
+                if i < len(after):
+                    after[i, u] = vector(code, CODE)
         wait(me)
 
 
@@ -120,7 +108,7 @@ class Int8Scan(RowKernel):
         self.forward_scratch |= {
             "x": table(self.capacity, self.features, dtype=CODE),
             "before": table(self.kept, self.size, dtype=CODE),
-            "from_x": table(self.capacity, 4, self.size, dtype=np.int32),
+            "from_x": table(self.batch if self.by_steps else self.capacity, 4, self.size, dtype=np.int32),
             "from_h": table(self.batch, 4, self.size, dtype=np.int32),
             "gates": table(self.batch, 4, self.size),
         }
@@ -154,20 +142,19 @@ class Int8Scan(RowKernel):
     def forward(self, buffers: Buffers) -> list[Call]:
         op, arrays, y = self.op, dict(buffers.scratch), buffers.outputs[0]
         rows, coding = Rows(arrays), _floats(op.state)
-        inward, packing_inward = self.strips(buffers, IH_MATRIX, op.data)
+        arrays["input"], packing_inward = self.strips(buffers, IH_MATRIX, op.data)
         arrays["recurrent"], packing_recurrent = self.strips(buffers, HH_MATRIX, op.state)
         arrays["affine"], packing_affine = self.affine(buffers)
         calls = [
             *(*packing_inward, *packing_recurrent, *packing_affine),
             rows.arrange(at(buffers.inputs, LENGTHS), op.reverse),
             *self.pad(y, op.state.shift if op.u8_output else 0),
-            rows.gather(arrays["x"], buffers.inputs[X]),
-            rows.product(arrays["from_x"], arrays["x"], inward),
+            *self.take_input(rows, arrays, buffers.inputs[X], arrays["from_x"]),
         ]
         for name, position in STATES.items():
             calls += self.enter(rows, arrays[name], at(buffers.inputs, position))
-        tape = Tape(*[arrays[name] for name in Tape._fields])
-        arguments = tape, y.reshape(-1, self.size), rows.places, coding, op.exact.bounds
+        tape = self.tape(Tape, arrays)
+        arguments = tape, Sequence(y.reshape(-1, self.size), rows.places, False), coding, op.exact.bounds
         return [
             *calls,
             _quantize.bind(self.batch, tape.before, tape.hidden, coding, work=tape.hidden.size),

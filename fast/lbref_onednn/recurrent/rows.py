@@ -19,7 +19,7 @@ from ..jit import Loop, loop
 from ..simd import LANES, call_c, load, put, store, vector
 from .instructions import address_of, vectors
 from .product import ROWS
-from .strips import located, multiplier, multiply
+from .strips import apply, located, multiplier
 
 
 class Factors(NamedTuple):
@@ -130,9 +130,9 @@ def _product(start: int, stop: int, by: int, factors: Factors, count: Array, by_
     (out, a, strips), rows = vectors(factors), count[0]
     if by_rows:
         first, last = start * rows // len(out), stop * rows // len(out)
-        multiply(by, out[first:], a[first:], last - first, strips, range(len(strips)), False, 0)
+        apply(by, out[first:last], a[first:], strips, 0, len(strips), False, 0)
     else:
-        multiply(by, out, a, rows, strips, range(start, stop), False, 0)
+        apply(by, out[:rows], a, strips, start, stop - start, False, 0)
 
 
 @loop

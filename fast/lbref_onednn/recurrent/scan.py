@@ -16,7 +16,7 @@ from ..twins import require_float32, twins
 from . import cells
 from .rows import Rows
 from .strips import pack, padded, strips_for
-from .team import launch
+from .team import by_steps, launch
 
 X, IH_MATRIX, HH_MATRIX, IH_BIAS, HH_BIAS, HIDDEN, LENGTHS, CELL, PROJECTION = range(9)
 #: The input that starts each state. Its final value is the next output after y.
@@ -56,6 +56,18 @@ class RowKernel(Kernel):
         self.kept = self.capacity if problem.training else min(2 * self.batch, self.capacity)
         self.size, self.width = self.outputs[-1].shape[1], self.outputs[1].shape[1]
         self.states = {name: table(*spec.shape) for name, spec in zip(STATES, self.outputs[1:])}
+        self.by_steps = by_steps(
+            self.batch, prod(self.inputs[IH_MATRIX].shape) + prod(self.inputs[HH_MATRIX].shape)
+        )
+
+    def take_input(self, rows: Rows, arrays: Arrays, x: Array, gates: Array) -> list[Call]:
+        gather = rows.gather(arrays["x"], x)
+        return [gather] if self.by_steps else [gather, rows.product(gates, arrays["x"], arrays["input"])]
+
+    def tape(self, kind: Any, arrays: Arrays) -> Any:
+        """The arrays that a loop names. One that it is not to use is empty."""
+        given = {**arrays, "input": arrays["input"][: None if self.by_steps else 0]}
+        return kind(*[given.get(name, np.empty((0, 0), np.float32)) for name in kind._fields])
 
     def enter(self, rows: Rows, state: Array, given: Array | None) -> list[Call]:
         return self.backend.fill(state, 0) if given is None else [rows.gather(state, given)]
@@ -81,7 +93,11 @@ class Scan(RowKernel):
         self.blocks = {"input": Block(IH_MATRIX, IH_BIAS), "recurrent": Block(HH_MATRIX, HH_BIAS)}
         self.saved = Rows.specs(self.batch, self.steps) | {
             "x": table(self.capacity, self.features),
-            "gates": table(self.capacity, self.op.num_gates, self.size),
+            "gates": table(
+                self.batch if self.by_steps and not problem.training else self.capacity,
+                self.op.num_gates,
+                self.size,
+            ),
             "before": table(self.kept, self.width),
         }
         self.setting = self.declare()
@@ -122,10 +138,7 @@ class Scan(RowKernel):
         for name in self.blocks:
             arrays[name], packing = self.strips(buffers, name)
             calls += packing
-        calls += [
-            rows.gather(arrays["x"], buffers.inputs[X]),
-            rows.product(arrays["gates"], arrays["x"], arrays["input"]),
-        ]
+        calls += self.take_input(rows, arrays, buffers.inputs[X], arrays["gates"])
         for name in self.states:
             calls += self.enter(rows, arrays[name], at(buffers.inputs, STATES[name]))
         calls += self.backend.copy(arrays["before"][: self.batch], arrays["hidden"])
@@ -144,13 +157,11 @@ class Scan(RowKernel):
         return buffers.pack(("strips", name, parts[0].shape), strips_for(parts[0].shape), fill, sources)
 
     def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
-        unused = np.empty((0, 0), np.float32)
-        tape = self.Tape(*[arrays.get(name, unused) for name in self.Tape._fields])
         weights = [arrays[name] for name in self.blocks if name != "input"]
         ends = cells.Sequence(
             sequence.reshape(-1, self.width), rows.places, type(self.op) in ROUNDED_CELLS.values()
         )
-        return launch(scan, rows, self.size, weights, tape, ends, self.setting)
+        return launch(scan, rows, self.size, weights, self.tape(self.Tape, arrays), ends, self.setting)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         arrays = {"dy": buffers.doutputs[0], **buffers.saved, **buffers.scratch}
@@ -240,7 +251,8 @@ class LSTMScan(Scan):
     loops, Tape = (cells.lstm_forward, cells.lstm_backward), cells.LSTMTape
 
     def declare(self) -> tuple[float, float]:
-        self.saved["cells"] = table(self.kept, self.size)
+        if self.problem.training:
+            self.saved["cells"] = table(self.kept, self.size)
         if at(self.inputs, PROJECTION):
             self.blocks["projection"] = Block(PROJECTION, None)
             self.saved["inner"] = table(self.kept, self.size)

@@ -52,7 +52,7 @@ def _pack(start: int, stop: int, strips: Array, matrix: Array, bias: Array) -> N
 
 
 def multiplier(dtype: Any, transposed: bool = False) -> int:
-    """What a loop needs in order to ``multiply`` by strips of float32, or of integers packed into int32."""
+    """What a loop needs in order to multiply by strips of float32, or of integers packed into int32."""
     return product(integers=dtype == np.int32, transposed=transposed).address
 
 
@@ -63,17 +63,7 @@ def located(array: Array) -> tuple[int, int]:
 
 
 @helper
-def multiply(
-    by: int, out: Array, a: Array, rows: int, strips: Array, owned: range, add: bool, step: int
-) -> None:
-    """out[:rows] = a[:rows] @ matrix.T + bias, or += if ``add``, for the vectors ``owned`` of every gate.
-
-    An odd ``step`` takes the strips last first: the previous step ended with those, so they are in the cache.
-    """
-    units, gates, length = out.shape[-1], len(strips) // out.shape[-1], strips.shape[1]
-    if len(owned) == units:  # the gates are neighbours, so a tile can span two
-        owned, gates = range(len(strips)), 1
-    factors = *located(out), *located(a), rows, located(strips)[0], length, length - 1
-    for turn in range(gates):
-        first = units * (gates - 1 - turn if step % 2 else turn) + owned.start
-        call_c(by, (address_of((*factors, first, len(owned), np.int64(add), step % 2)),))
+def apply(by: int, out: Array, a: Array, strips: Array, first: int, count: int, add: bool, flip: int) -> None:
+    """``product`` for all rows of ``out`` and the whole depth of the strips, whose entries are vectors."""
+    factors = *located(out), *located(a), len(out), located(strips)[0], strips.shape[1], strips.shape[1] - 1
+    call_c(by, (address_of((*factors, first, count, np.int64(add), flip)),))

@@ -8,6 +8,8 @@ for each other at every step. No sum is split either way, so the result is the s
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numba.extending import intrinsic
+
 from lbref.backend import Call
 from lbref.ops import Array
 
@@ -16,7 +18,7 @@ from ..native import threads
 from ..simd import LANES, call_c
 from .product import COLUMNS
 from .rows import Rows
-from .strips import multiplier
+from .strips import apply, multiplier
 
 #: A thread learns its number from the share of these tasks that it is dealt.
 TASKS = 1 << 30
@@ -24,6 +26,14 @@ TASKS = 1 << 30
 CACHED_WEIGHTS, FEW_WEIGHTS = 1 << 17, 1 << 15
 #: With this many samples, a thread takes longer to multiply by a weight than to fetch it from further away.
 ENOUGH_SAMPLES = 2 * LANES
+
+
+def by_steps(batch: int, weights: int) -> bool:
+    """Whether each thread should multiply its own input, step by step, so that the gates stay in its cache.
+
+    With few samples, one product for all steps is better: it fetches the weights less often.
+    """
+    return batch >= threads() * (ENOUGH_SAMPLES if weights > CACHED_WEIGHTS else 4)
 
 
 def launch(scan: Loop, rows: Rows, units: int, strips: Sequence[Array], *arguments: Any) -> Call:
@@ -39,6 +49,7 @@ def launch(scan: Loop, rows: Rows, units: int, strips: Sequence[Array], *argumen
 
 class Member(NamedTuple):
     starts: Array
+    steps: int
     batch: int
     first: int  # the ranks of its samples
     last: int
@@ -60,7 +71,7 @@ def join(start: int, stop: int, plan: Any) -> Member:
     for rank in range(len(work) - 1):  # equal numbers of rows, so fewer samples where they are long
         owner = (work[rank] + work[rank + 1]) * crews // (2 * work[-1] + 1)
         first, last = first + (owner < crew), last + (owner <= crew)
-    return Member(starts, len(work) - 1, first, last, number % groups, groups, barrier, by)
+    return Member(starts, len(starts) - 1, len(work) - 1, first, last, number % groups, groups, barrier, by)
 
 
 @helper
@@ -74,17 +85,40 @@ def share(me: Member, array: Array) -> range:
 
 
 @helper
-def running(me: Member, step: int) -> int:
-    """How many of this thread's samples have such a step."""
-    everyone = me.starts[step + 1] - me.starts[step] if step + 1 < len(me.starts) else 0
-    return max(min(me.last, everyone) - me.first, 0)
+def _rows(me: Member, t: int, array: Array) -> tuple[Array]:
+    """The array has rows for all steps, or for two that take turns, or for one, as a state does."""
+    running = me.starts[t + 1] - me.starts[t] if t < me.steps else 0
+    top = me.starts[t] if len(array) == me.steps * me.batch else t % 2 * (len(array) - me.batch)
+    return (array[top + me.first : top + min(me.last, running)],)
+
+
+@intrinsic
+def now(typing: Any, me: Any, t: Any, array: Any) -> Any:
+    """The rows of this thread's samples that have a step ``t``. (A helper cannot return a bare view.)"""
+    function = typing.resolve_value_type(_rows)
+    inner = function.get_call_type(typing, (me, t, array), {})
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = context.get_function(function, inner)
+        context.add_linking_libs(getattr(rows, "libs", ()))
+        return builder.extract_value(rows(builder, values), 0)
+
+    return array(me, t, array), emit
 
 
 @helper
-def top_row(me: Member, step: int, array: Array) -> int:
-    """This thread's first row at ``step``. With no backward to come, an array may hold two steps, in turn."""
-    whole = len(array) == (len(me.starts) - 1) * me.batch
-    return me.first + (me.starts[step] if whole else step % 2 * me.batch)
+def multiply(me: Member, t: int, out: Array, a: Array, strips: Array, add: bool) -> None:
+    """out = a @ matrix.T + bias, or += if ``add``, in this thread's units of every gate.
+
+    An odd step takes the strips last first: the previous step ended with those, so they are in the cache.
+    """
+    units, owned = out.shape[-1], share(me, out)
+    gates = len(strips) // units
+    if me.groups == 1:  # the gates are neighbours, so a tile can span two
+        owned, gates = range(len(strips)), 1
+    for turn in range(gates):
+        first = units * (gates - 1 - turn if t % 2 else turn) + owned.start
+        apply(me.multiplier, out, a, strips, first, len(owned), add, t % 2)
 
 
 @helper
