@@ -8,6 +8,7 @@ several axes of any view, such as the windows and the taps of a convolution, and
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -106,9 +107,12 @@ def _multiply(
         sums = [[Sum(value) for value in start] for _ in range(height)]
         lines = [left + (b * left_step + left_rows[top + i] + column * int(diagonal)) for i in range(height)]
         panel = right + (b * right_step + column)
+        fetched: list[Any] = list(range(0, width if fetches else 0, LINE))
+        if len(fetched) > 1 and height == tallest:  # several tiles, which take a cache line each
+            fetched = [top // height % len(fetched) * LINE]
         for k in span(depth):
             weights, offset = load(panel + k * right_row), left_depth[k]
-            for lane in range(0, width if fetches else 0, LINE):
+            for lane in fetched:
                 (panel + k * right_row + ahead + lane).prefetch()
             for row, line in zip(sums, lines):
                 factors = load(line + offset) if diagonal else [(line + offset).broadcast()] * len(row)

@@ -83,6 +83,8 @@ def _candidates(
 
 def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
     """Its own kernels are the faster where they fill their vectors. It serves the rest by general code."""
+    if implementation.startswith("conv:"):  # a deconvolution that leaves its bias to a slow second pass
+        return False
     if 1 < shape.groups == shape.channels == shape.filters:
         return "_dw" in implementation
     if GENERAL_CODE.search(implementation):
@@ -94,7 +96,7 @@ def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
 
 
 def _tilings(shape: Geometry, adjoint: bool) -> Iterator[tuple[Cut, ...]]:
-    if shape.groups == 1 and any(axis.kernel > axis.stride for axis in shape.window):
+    if shape.channels > shape.groups and any(axis.kernel > axis.stride for axis in shape.window):
         for cuts in itertools.product(*[_cuts(axis, adjoint) for axis in shape.window]):
             if prod(c.error_growth for c in cuts) <= ERROR_GROWTH and prod(c.points for c in cuts) <= POINTS:
                 yield cuts

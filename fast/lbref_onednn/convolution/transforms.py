@@ -40,11 +40,16 @@ class Tiled:
         grid = np.indices([len(offsets) for offsets in along]).reshape(len(along), -1)
         #: For each tile of a sample, its offsets along each axis in turn.
         self.offsets = np.hstack([offsets[index] for offsets, index in zip(along, grid)])
+        #: How far it usually is to the next tile.
+        corners = sides[-1].positions[:, 0]
+        self.ahead = (
+            array.strides[0] if len(corners) == 1 else (corners[1] - corners[0]) * array.strides[-1]
+        ) // 4
 
     def spread(self, values: Array, tiles: range, channels: range) -> Iterator[Step]:
         """Fill ``values[point, tile, channel]``, up to whole vectors."""
         for arguments, lanes in self._calls(values, tiles, channels):
-            yield _spread(*arguments, self.zeros, factors=self.factors, lanes=lanes)
+            yield _spread(*arguments, self.zeros, self.ahead, factors=self.factors, lanes=lanes)
 
     def collect(
         self,
@@ -98,6 +103,7 @@ def _spread(
     channel: Int,
     vectors: Int,
     zeros: Floats,
+    ahead: Int,
     *,
     factors: Factors,
     lanes: int,
@@ -107,6 +113,8 @@ def _spread(
         places = _places(offsets, (first + t) % per_sample, factors)
         sources = [(sample + place).unless(place < 0, zeros) for place in places]
         for v in span(vectors):
+            for source in sources:
+                (source + v * LANES + ahead).prefetch()
             for point, value in _transform(factors, [source + v * LANES for source in sources], lanes):
                 (values + (t * tile_step + v * LANES) + point * point_step).store(value)
 

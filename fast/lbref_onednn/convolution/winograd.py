@@ -28,15 +28,15 @@ from .transforms import Tiled
 
 #: The most that the algorithm adds to the rounding error, as a share of a tensor's largest entry.
 ERROR_BOUND = 2e-5
-CACHED = 1 << 18  # about how many floats a thread should work on at a time
-WIDEST = 256  # columns in a block: the left operand is spread again for each block of them
 #: The kernel gradient is collected after this many blocks of tiles, so that no sum gets long.
 RUN = 32
 
 
 class Values:
-    """Room for ``copies`` blocks [point, item, channel]. No stride is a large power of 2, which would crowd
-    a few of the cache's sets."""
+    """Room for ``copies`` blocks [point, item, channel].
+
+    No stride is a large power of 2, which would crowd a few of the cache's sets.
+    """
 
     def __init__(self, copies: int, points: int, items: Sequence[range], channels: Sequence[range]) -> None:
         self.items, width = max(map(len, items)), max(map(len, channels))
@@ -49,56 +49,65 @@ class Values:
         return matrices[:, : len(items), : -(-len(channels) // LANES) * LANES]
 
 
-def _name(cuts: Sequence[Cut]) -> str:
-    return "winograd " + "x".join(str(cut.target.positions.shape[1]) for cut in cuts)
+class Winograd:
+    """What the passes share: how the product is cut into blocks, and the blocks dealt out to threads."""
+
+    error_bound = ERROR_BOUND
+
+    def __init__(self, shape: Geometry, cuts: Sequence[Cut], work: Work) -> None:
+        self.shape, self.cuts, self.work = shape, cuts, work
+        self.name = "winograd " + "x".join(str(cut.target.positions.shape[1]) for cut in cuts)
+        down, deep, across = work.split(threads_for(shape.multiplications))
+        rows, depth, columns = work.block()
+        self.rows = blocks(work.rows, rows, LINE if work.gradient else 6, down)
+        self.depths = blocks(work.depth, depth, 1 if work.gradient else LINE, deep)
+        of_a_group = blocks(work.columns, columns, PANEL, -(-across // work.groups))
+        self.columns = [_shifted(run, g * work.columns) for g in range(work.groups) for run in of_a_group]
+        self.parts = deal(self.depths, deep)
+        self.shares = list(
+            itertools.product(range(len(self.parts)), deal(self.rows, down), deal(self.columns, across))
+        )
+        self.sums = Values(len(self.shares), work.points, self.rows, self.columns)
+
+    def in_group(self, channels: range, columns: range) -> range:
+        """Where some of a group's channels lie in the source, for the group that ``columns`` belong to."""
+        per_group = self.work.rows if self.work.gradient else self.work.depth
+        return _shifted(channels, columns.start // self.work.columns * per_group)
+
+    def tiled(self, side: str, array: Array) -> Tiled:
+        return Tiled(array, [getattr(cut, side) for cut in self.cuts])
 
 
-class WinogradProduct(Product):
+def _shifted(run: range, by: int) -> range:
+    return range(run.start + by, run.stop + by)
+
+
+class WinogradProduct(Winograd, Product):
     """Forward; or with ``adjoint``, from y's side to x's."""
 
-    accumulates, error_bound = True, ERROR_BOUND
+    accumulates = True
 
     def __init__(
         self, shape: Geometry, cuts: Sequence[Cut], work: Work, epilogue: Epilogue, adjoint: bool
     ) -> None:
-        self.name, self.cuts, self.relu, self.adjoint = _name(cuts), cuts, epilogue.relu, adjoint
-        self.keeps, self.streams = work.keeps_kernel, work.keeps_kernel and work.rows <= 96
-        down, _, across = work.split(threads_for(shape.multiplications))
-        if not self.keeps:  # the kernel is spread again for each block of rows
-            rows, depth, columns = 256, 64, WIDEST
-        elif work.rows <= 24:  # the kernel is read once, so it had best lie in the order that it is read in
-            rows, depth, columns = 24, work.depth, PANEL
-        else:
-            depth, columns = min(work.depth, 256), min(work.columns, WIDEST)
-            rows = int(np.clip(CACHED // (work.points * (depth + columns)), 24, 96))
-        self.rows = blocks(work.rows, rows, 6, down)
-        self.depths = blocks(work.depth, depth, LINE)
-        self.columns = blocks(work.columns, columns, PANEL, across)
-        self.shares = list(itertools.product(deal(self.rows, down), deal(self.columns, across)))
-
+        super().__init__(shape, cuts, work)
+        self.relu, self.adjoint, self.keeps = epilogue.relu, adjoint, work.keeps_kernel
         count = len(self.shares)
         self.left = Values(count, work.points, self.rows, self.depths)
-        self.sums = Values(count, work.points, self.rows, self.columns)
         copies = len(self.depths) * len(self.columns) if self.keeps else count
         self.right = Values(copies, work.points, self.depths, self.columns)
         sinks = Spec((count, work.columns + 2 * LINE), np.float32)
-        self.workspace = Workspace(
-            self.left.spec, self.sums.spec, sinks, *[self.right.spec] * (not self.keeps)
-        )
-        # A vector spans the target's channels, so the adjoint first needs the kernel with those adjacent.
-        turned = shape.kernel.ordered((*range(2, shape.kernel.ndim), 0, 1))
-        self.package = Workspace(*[self.right.spec] * self.keeps, *[turned] * adjoint)
-        self.scratch, self.packed = self.workspace.spec, self.package.spec if self.package.parts else None
-        self.key = (
-            adjoint,
-            *[cut.kernel.factors for cut in cuts],
-            *[cut.kernel.positions.tobytes() for cut in cuts],
-            *self.depths,
-            *self.columns,
-        )
+        own = [] if self.keeps else [self.right.spec]
+        self.workspace = Workspace(self.left.spec, self.sums.spec, sinks, *own)
+        self.scratch = self.workspace.spec
 
-    def _kernel(self, weights: Array) -> Tiled:
-        return Tiled(weights if self.adjoint else weights.swapaxes(0, 1), [cut.kernel for cut in self.cuts])
+        # A vector spans the target's channels, so the adjoint needs the kernel turned to have those adjacent.
+        kernel = shape.kernel
+        turned = Spec((shape.channels, work.depth, *kernel.shape[2:]), np.float32, kernel.order)
+        self.package = Workspace(*[self.right.spec] * self.keeps, *[turned] * adjoint)
+        self.packed = self.package.spec if self.package.parts else None
+        taps = tuple((cut.kernel.factors, *cut.kernel.positions[0]) for cut in cuts)
+        self.key = taps, *self.depths, *self.columns
 
     def _kept(self, packed: Array) -> dict[tuple[range, range], Array]:
         pairs = [(depth, columns) for columns in self.columns for depth in self.depths]
@@ -109,37 +118,37 @@ class WinogradProduct(Product):
         calls = []
         if self.adjoint:
             turned = self.package.split(packed)[-1]
-            calls, weights = [copy(turned, weights)], turned
+            target, source = (a.reshape(self.work.groups, -1, *a.shape[1:]) for a in (turned, weights))
+            calls, weights = [copy(target, source.swapaxes(1, 2))], turned
         if self.keeps:
-            kernel, threads = self._kernel(weights), len(self.shares)
-            shares: list[list[Step]] = [[] for _ in range(threads)]
+            kernel = self.tiled("kernel", weights.swapaxes(0, 1))
+            shares: list[list[Step]] = [[] for _ in self.shares]
             for (depth, columns), values in self._kept(packed).items():
-                for share, run in zip(shares, blocks(len(depth), len(depth), parts=threads)):
-                    share += kernel.spread(values[:, run.start :], depth[run.start : run.stop], columns)
+                for share, run in zip(shares, blocks(len(depth), len(depth), parts=len(shares))):
+                    share += kernel.spread(values[:, run.start :], _shifted(run, depth.start), columns)
             calls.append(program(shares))
         return calls
 
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
-        sources = Tiled(source, [cut.source for cut in self.cuts])
-        targets = Tiled(target, [cut.target for cut in self.cuts])
+        sources, targets = self.tiled("source", source), self.tiled("target", target)
         if self.keeps:
             kept = self._kept(weights)
         else:
-            kernel = self._kernel(self.package.split(weights)[-1] if self.adjoint else weights)
-
-        ahead = self.right.spec.shape[-1] * self.streams  # the next point's matrix
+            weights = self.package.split(weights)[-1] if self.adjoint else weights
+            kernel = self.tiled("kernel", weights.swapaxes(0, 1))
+        ahead = self.right.spec.shape[-1] if self.work.streams_kernel else 0  # to the next point
 
         def steps(share: Any, lefts: Array, totals: Array, sink: Array, rights: Any = None) -> Iterator[Step]:
             held = None
-            for rows, columns in itertools.product(*share):
+            for rows, columns in itertools.product(*share[1:]):
                 sums = self.sums.view(totals, rows, columns)
                 for depth in self.depths:
-                    left = self.left.view(lefts, rows, depth)
-                    if held != (rows, depth):
-                        held = rows, depth
-                        yield from sources.spread(left, rows, depth)
+                    left, channels = self.left.view(lefts, rows, depth), self.in_group(depth, columns)
+                    if held != (rows, channels):
+                        held = rows, channels
+                        yield from sources.spread(left, rows, channels)
                     if self.keeps:
                         right = kept[depth, columns]
                     else:
@@ -151,34 +160,24 @@ class WinogradProduct(Product):
         return [program([list(steps(*own)) for own in zip(self.shares, *self.workspace.split(scratch))])]
 
 
-class WinogradGradient(WeightGradient):
+class WinogradGradient(Winograd, WeightGradient):
     """Threads that share out the tiles each get a partial sum of the whole kernel."""
 
-    error_bound = ERROR_BOUND
-
     def __init__(self, shape: Geometry, cuts: Sequence[Cut], work: Work) -> None:
-        self.name, self.cuts, self.kernel = _name(cuts), cuts, shape.kernel
-        down, parts, across = work.split(threads_for(shape.multiplications))
-        rows = blocks(work.rows, 128, LINE, down)
-        columns = blocks(work.columns, WIDEST, PANEL, across)
-        depths = blocks(work.depth, 96, 1, parts)
-        self.parts = deal(depths, parts)
-        self.shares = list(itertools.product(range(len(self.parts)), deal(rows, down), deal(columns, across)))
-
-        count = len(self.shares)
-        self.left = Values(count, work.points, depths, rows)
-        self.right = Values(count, work.points, depths, columns)
-        self.sums = Values(count, work.points, rows, columns)
-        partial = Spec((len(self.parts), self.kernel.size * (len(self.parts) > 1)), np.float32)
+        super().__init__(shape, cuts, work)
+        self.left = Values(len(self.shares), work.points, self.depths, self.rows)
+        self.right = Values(len(self.shares), work.points, self.depths, self.columns)
+        partial = Spec((len(self.parts), shape.kernel.size * (len(self.parts) > 1)), np.float32)
         self.workspace = Workspace(partial, self.left.spec, self.right.spec, self.sums.spec)
         self.scratch = self.workspace.spec
 
     def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
-        inputs = Tiled(x, [cut.source for cut in self.cuts])
-        gradients = Tiled(dy, [cut.target for cut in self.cuts])
+        inputs, gradients = self.tiled("source", x), self.tiled("target", dy)
         partial, *memories = self.workspace.split(scratch)
-        kernels = [self.kernel.view(row.view(np.uint8)) for row in partial] if partial.size else [dweights]
-        results = [Tiled(kernel.swapaxes(0, 1), [cut.kernel for cut in self.cuts]) for kernel in kernels]
+        kernels = (
+            [self.shape.kernel.view(row.view(np.uint8)) for row in partial] if partial.size else [dweights]
+        )
+        results = [self.tiled("kernel", kernel.swapaxes(0, 1)) for kernel in kernels]
 
         def steps(share: Any, lefts: Array, rights: Array, totals: Array) -> Iterator[Step]:
             depths, result = self.parts[share[0]], results[share[0]]
@@ -186,7 +185,7 @@ class WinogradGradient(WeightGradient):
                 sums = self.sums.view(totals, rows, columns)
                 for i, tiles in enumerate(depths[run.start : run.stop]):
                     left, right = self.left.view(lefts, tiles, rows), self.right.view(rights, tiles, columns)
-                    yield from inputs.spread(left, tiles, rows)
+                    yield from inputs.spread(left, tiles, self.in_group(rows, columns))
                     yield from gradients.spread(right, tiles, columns)
                     transposed = left[..., : len(rows)].swapaxes(1, 2)
                     yield from multiply(sums, transposed, right, addend=sums if i else None)
