@@ -41,6 +41,8 @@ def moments(own: Rewriter, op: ops.Moments) -> Sequence[Tensor]:
 
     own.batchless.update(own.node.outputs)
     part, vector = owned.map((channels,), lambda box: box[1:2]), grid.copies((channels,))
+    if group == 1 and all(counts):  # there is nothing to merge, so a backend can still fuse the whole layer
+        return own.compute(op, [own.input(0, owned)], vector, vector)
     (mine,) = own.compute(StackMoments(), own.compute(op, [own.input(0, owned)], part, part), rows)
     return own.compute(merge, [own.fetch(mine, table, "moments")], vector, vector)
 
@@ -53,6 +55,6 @@ def with_moments(own: Rewriter, op: Any) -> Sequence[Tensor]:
         op = replace(op, correction=bessel(count))
     inputs = [own.input(i, vector) for i in range(len(own.node.inputs))]
     outputs = own.compute(op, inputs, *[vector] * len(own.node.outputs))
-    if share is None or isinstance(op, ops.CorrectVariance):
-        return outputs
-    return [own.compute(ops.Scale(share), [y], replace(vector, partial=True))[0] for y in outputs]
+    if share is not None and isinstance(op, ops.RunningAverage):
+        own.shares.update(dict.fromkeys(outputs, share))
+    return outputs

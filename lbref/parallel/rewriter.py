@@ -1,10 +1,11 @@
 """Builds one rank's graph, and knows where every tensor lies on all ranks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..layers import Graph, Node, Tensor
-from ..ops import Op
+from ..ops import Op, Scale
 from ..ops.base import describe_outputs
 from .grid import Grid
 from .layout import Layout, op_axes
@@ -24,6 +25,8 @@ class Rewriter:
         self.batchless = {graph.counter, *graph.weights.values()}
         #: By batch norm: how many values this rank's statistics come from, and its share of all the values.
         self.statistics: dict[str, tuple[int, float]] = {}
+        #: Parts that differ between ranks, and stand for their mean with these weights once they are fetched.
+        self.shares: dict[Tensor, float] = {}
         #: Each node, followed by those that were moved up to it. The first list has only such nodes.
         self._runs: list[list[Node]] = [[]]
         self._made: dict[Tensor, tuple[list[Node], range]] = {}
@@ -89,6 +92,8 @@ class Rewriter:
 
     def fetch(self, x: Any, wanted: Partition, purpose: str = "shuffle") -> Any:
         """A part, moved if need be so that it lies as ``wanted``. An absent input stays None."""
+        if x in self.shares:
+            (x,) = self.emit(Scale(self.shares[x]), [x], [replace(x.partition, partial=True)], [x.dtype])
         if x is None or x.partition.serves(wanted):
             return x
         if (x, wanted) not in self._fetched:

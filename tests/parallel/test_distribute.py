@@ -77,7 +77,7 @@ def test_batch_norm_with_shards_whose_means_are_far_apart(strategy, rng):
 
 
 @pytest.mark.parametrize("variance", ["standard", "lbann"])
-@pytest.mark.parametrize(("group", "parts"), [(1, [2, 4, 5]), (2, [4])])
+@pytest.mark.parametrize(("group", "parts"), [(1, [2, 4, 5]), (2, [4]), (3, [5])])
 def test_batch_norm_within_groups(group, parts, variance, rng):
     y = lb.BatchNormalization(lb.Input((2, 3)), statistics_group_size=group, variance=variance, name="y")
     batch = rng.normal(size=(6, 2, 3))

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ..comm import world
 from ..comm.errors import Failure
 from . import shipping
@@ -63,6 +61,7 @@ def main() -> None:
     folder, size, options = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
     # No front end can reach an engine's debugger, and loading it takes a sixth of the start-up.
     sys.modules["debugpy.server"] = None  # type: ignore[assignment]
+    import psutil
     from ipyparallel.engine.app import IPEngine
     from ipyparallel.engine.kernel import IPythonParallelKernel
     from mpi4py import MPI

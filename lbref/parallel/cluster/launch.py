@@ -17,8 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
-
 from ..comm.errors import RankError, readable
 from ..comm.process import THREAD_VARIABLES
 from . import keeper, slurm
@@ -228,6 +226,8 @@ class Launch:
 
     def _end_processes(self) -> None:
         """Keepers would do this alone, but one after another: here the caller waits for them all."""
+        import psutil
+
         tree: list[psutil.Process] = []
         for root in self.keepers.values():
             with suppress(psutil.NoSuchProcess):
