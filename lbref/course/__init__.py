@@ -1,0 +1,8 @@
+"""What the course's notebooks call: ``check`` judges an exercise, and ``source`` shows the library's code."""
+
+from . import exercises
+from .checking import EXERCISES, Verdict, check
+from .listing import source
+from .machine import has_onednn, seconds
+
+__all__ = ["EXERCISES", "Verdict", "check", "exercises", "has_onednn", "seconds", "source"]

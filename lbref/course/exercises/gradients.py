@@ -1,0 +1,42 @@
+"""One layer, from equations to a checked fast twin."""
+
+from typing import Any
+
+import numpy as np
+
+from ... import ops
+from ...verify import gradcheck
+from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
+
+
+@exercise(
+    "np.ndindex(x.shape) visits every entry. Nudge a copy of x, since x itself is read-only here.",
+    "A one-sided difference cannot reach nine digits. Read the best step for a central one off the plot.",
+)
+def numerical_gradient(answer: Any, rng: Rng) -> None:
+    x, w = normal(rng, *[tuple(sizes(rng, rng.integers(1, 4), most=4))] * 2)
+    expect_close("the gradient", answer(lambda x: np.vdot(w, np.sin(x)), x), w * np.cos(x), 5e-9)
+
+
+@exercise(
+    "Which outputs does scale[c] reach? Sum over all of their axes.",
+    "scale[:, None, None] broadcasts along the channels, and sum takes a tuple of axes.",
+)
+def channelwise_backward(answer: Any, rng: Rng) -> None:
+    shape, op = tuple(sizes(rng, 4)), ops.ChannelwiseScaleBias()
+    x, dy, scale, bias = normal(rng, shape, shape, shape[1:2], shape[1:2])
+    expected = op.backward(op.forward(x, scale, bias)[1], dy)
+    for name, got, right in zip(("dx", "dscale", "dbias"), answer(dy, x, scale), expected, strict=True):
+        expect_close(name, got, right)
+
+
+@exercise(
+    "x[n, i] reaches more than one output. Which others, and through what?",
+    "Subtracting the mean is a symmetric linear map, so backward applies the same map to its error signal.",
+    trials=3,
+)
+def centring_backward(answer: Any, rng: Rng) -> None:
+    batch, size = sizes(rng, 2, least=3)
+    x, scale = normal(rng, (batch, size), (size,))
+    answer(x, x, scale)  # the checker would report an exception as a failed gradient
+    expect_pass(gradcheck(lambda x, scale: scale * (x - x.mean(axis=0)), answer, x, scale, explain=False))

@@ -1,0 +1,25 @@
+"""The library's own code, shown in a notebook, so that no copy can go stale."""
+
+import inspect
+import textwrap
+from typing import Any
+
+
+class Listing(str):
+    """Python code, which Jupyter highlights."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_markdown_(self) -> str:
+        return f"````python\n{self}\n````"
+
+
+def source(*objects: Any) -> Listing:
+    """The source of functions, methods or classes, under the names of their modules."""
+    parts, previous = [], None
+    for thing in objects:
+        heading = "" if thing.__module__ == previous else f"# {thing.__module__.replace('.', '/')}.py\n"
+        parts.append(heading + textwrap.dedent(inspect.getsource(thing)))
+        previous = thing.__module__
+    return Listing("\n".join(parts).rstrip())

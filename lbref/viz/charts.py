@@ -1,0 +1,67 @@
+"""Plain charts: lines, bars and small images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .style import DIVERGING, SEQUENTIAL, figure, literal
+
+Series = Mapping[str, Any]
+
+
+def lines(x: Any, series: Series, xlabel: str, ylabel: str, log: str = "") -> Any:
+    """One line for each series. ``log`` names the logarithmic axes: "x", "y" or "xy"."""
+    drawing, panel = figure(size=(7.2, 3.1))
+    for name, y in series.items():
+        panel.plot(x, y, marker="." if len(x) < 25 else "", label=literal(name))
+    panel.set(xlabel=literal(xlabel), ylabel=literal(ylabel), **{f"{axis}scale": "log" for axis in log})
+    if "x" not in log and np.asarray(x).dtype.kind == "i":
+        panel.xaxis.get_major_locator().set_params(integer=True)
+    if len(series) > 1:
+        drawing.legend(loc="outside right upper", frameon=False)
+    return drawing
+
+
+def bars(values: Mapping[str, float], xlabel: str) -> Any:
+    drawing, panel = figure(size=(6.4, 0.8 + 0.3 * len(values)))
+    drawn = panel.barh(list(map(literal, values)), list(values.values()))
+    panel.bar_label(drawn, fmt="{:.3g}", padding=3)
+    panel.set(xlabel=literal(xlabel), ylim=(len(values) - 0.4, -0.6), xmargin=0.12)
+    return drawing
+
+
+def images(matrices: Series, xlabel: str = "column", ylabel: str = "row") -> Any:
+    """Matrices side by side, each on a scale of its own."""
+    ratios = [np.clip(np.shape(m)[1] / np.shape(m)[0], 0.6, 4) for m in matrices.values()]
+    size = (min(9.5, 1.7 * sum(ratios) + 0.9 * len(ratios) + 0.4), 2.3)
+    drawing, axes = figure(1, len(matrices), size, squeeze=False, width_ratios=ratios)
+    for panel, (name, matrix) in zip(axes[0], matrices.items()):
+        heat_map(panel, name, matrix, aspect="equal").set(xlabel=xlabel)
+    axes[0, 0].set(ylabel=ylabel)
+    return drawing
+
+
+def heat_map(panel: Any, title: str, matrix: Any, aspect: str = "auto") -> Any:
+    """With a colour bar. If there are negative values, white stands for 0."""
+    matrix = np.asarray(matrix, float)
+    finite = matrix[np.isfinite(matrix)]
+    top = np.abs(finite).max(initial=0) or 1
+    colours, bottom = (DIVERGING, -top) if (finite < 0).any() else (SEQUENTIAL, 0)
+    image = panel.imshow(matrix, colours, vmin=bottom, vmax=top, aspect=aspect, interpolation="nearest")
+    bar = panel.figure.colorbar(image, ax=panel, ticks=[bottom, top], format="{x:.2g}", shrink=0.8, aspect=14)
+    bar.ax.tick_params(labelsize="small")
+    panel.set_title(literal(title), fontsize="medium")
+    panel.locator_params(integer=True, nbins=4, min_n_ticks=1)
+    panel.tick_params(labelsize="small")
+    return panel
+
+
+def thumbnails(pictures: Any, titles: Sequence[Any]) -> Any:
+    """A row of grey images, such as samples with their labels."""
+    drawing, axes = figure(1, len(pictures), (0.8 * len(pictures), 1.1), squeeze=False)
+    for panel, picture, title in zip(axes[0], pictures, titles):
+        panel.imshow(np.squeeze(picture), "Greys")
+        panel.set_title(literal(str(title)), fontsize="medium")
+        panel.set_axis_off()
+    return drawing
