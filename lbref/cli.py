@@ -1,4 +1,4 @@
-"""The ``lbref`` command. Each subcommand imports what it needs, so that it runs without the others' packages."""
+"""The ``lbref`` command. Each subcommand imports what it needs, so it runs without the others' packages."""
 
 import functools
 import importlib
@@ -138,7 +138,12 @@ def _open(file: Path, input_dims: Strings, backend: str) -> Model:
         if found is None:
             raise ValueError(f"--input-dims takes a name and sizes, as in image=1,28,28, got {text!r}")
         dims[found[1]] = tuple(map(int, re.findall(r"\d+", found[2])))
-    return open_model(file, dims, backend=backend)
+    try:
+        return open_model(file, dims, backend=backend)
+    except ValueError as error:  # its advice is for Python
+        raise ValueError(
+            re.sub(r"input_dims=\{'(.*)': .*\}", r"--input-dims \1=SIZE,SIZE,...", str(error))
+        ) from error
 
 
 @command

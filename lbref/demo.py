@@ -55,20 +55,17 @@ def run_demo(strict: bool = False) -> bool:
         backend = "reference"
         verdicts.judge(False, str(reason))
 
-    print(
-        f"3. Training on {len(training['label']):,} handwritten digits, with backend {backend!r}", flush=True
-    )
+    count, unseen = len(training["label"]), len(held_out["label"])
+    print(f"3. Training on {count:,} handwritten digits, with {unseen} held out, on {backend}", flush=True)
     for name, (net, target) in NETWORKS.items():
         model = net.model(backend=backend)
         seconds = train(model, training)
         accuracy = model.evaluate(held_out, metrics="accuracy")["accuracy"]
-        text = f"{name}: accuracy {accuracy:.1%} on {len(held_out['label'])} held-out digits (it needs {target:.0%})"
-        verdicts.judge(accuracy >= target, f"{text}, after {seconds:.1f} s")
+        text = f"{name}: held-out accuracy {accuracy:.1%} (it needs {target:.0%}) after {seconds:.1f} s"
+        verdicts.judge(accuracy >= target, text)
         if backend != "reference":
             fast, slow = step_time(model, batch), step_time(net.model(backend="reference"), batch)
-            print(
-                f"{'':11}speed-up {slow / fast:.1f}x: {fast:.2f} ms a step, and {slow:.2f} ms on the reference"
-            )
+            print(f"{'':11}speed-up {slow / fast:.1f}x: {fast:.2f} ms a step, and {slow:.2f} ms in NumPy")
 
     print("4. Distconv: the CNN on two MPI ranks, each with half the rows of every image", flush=True)
     try:

@@ -15,6 +15,7 @@ def plot_factors(factors: Mapping[str, Sequence[Any]]) -> Any:
         for panel, name, factor in zip(panels, "AG", pair):
             image = panel.imshow(_correlations(factor), cmap=DIVERGING, vmin=-1, vmax=1)
             panel.set_title(f"{literal(key)}: {name}", fontsize="medium")
+            panel.locator_params(integer=True, nbins=4)
             eigenvalues = np.sort(np.linalg.eigvalsh(factor), axis=None)[::-1]
             eigenvalues = eigenvalues[eigenvalues > 1e-7 * eigenvalues[0]]  # the rest is rounding
             spectrum.plot(range(1, len(eigenvalues) + 1), eigenvalues, marker=".", markersize=3, label=name)

@@ -35,7 +35,7 @@ class KFAC(Optimizer):
     optimizer: Entrywise
     _: KW_ONLY
     damping: float = 5e-4
-    kronecker_decay: float = 0.8
+    kronecker_decay: float = 0.99
     factor_interval: int = 2
     inverse_interval: int = 4
     kl_clip: float | None = 0.02
