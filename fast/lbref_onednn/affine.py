@@ -132,6 +132,7 @@ class Affine(Kernel):
     def _fold(self, buffers: Buffers, weights: Array, bias: Any) -> tuple[Array, Array | None, list[Call]]:
         """For inference: weights packed once, with gain * (W x + bias - mean) + shift as a new W and bias."""
         product, statistics = self.product, [buffers.inputs[i] for i in self.statistics]
+        groups = getattr(self.op, "groups", 1)
 
         def gain() -> Array:
             return statistics[2] / np.sqrt(statistics[1].astype(np.float64) + self.epsilon)
@@ -147,17 +148,11 @@ class Affine(Kernel):
             folded[...] = gain() * ((0 if bias is None else bias) - statistics[0]) + statistics[3]
 
         def derive(name: str, spec: Spec, fill: Any, sources: list[int]) -> tuple[Array, list[Call]]:
-            key = (
-                name,
-                type(self.op),
-                getattr(self.op, "groups", 1),
-                type(product),
-                product.key,
-                self.epsilon,
-            )
+            key: Any = name, type(self.op), groups, type(product), product.key, self.epsilon
             return buffers.pack(key, spec, lambda array: [lambda: fill(array)], sources + self.statistics)
 
-        folded_weights, folded_bias, calls = weights, bias, []
+        folded_weights, folded_bias = weights, bias
+        calls: list[Call] = []
         if product.packed or statistics:
             spec = product.packed or self.inputs[WEIGHTS]
             folded_weights, calls = derive("weights", spec, fill_weights, [WEIGHTS])

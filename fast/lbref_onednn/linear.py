@@ -103,9 +103,8 @@ class PanelProduct(Product):
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
-        x, y, addend = (
-            a if a is None else a.ravel("K").reshape(self.rows, -1) for a in (source, target, addend)
-        )
+        x, y = (a.ravel("K").reshape(self.rows, -1) for a in (source, target))
+        addend = addend if addend is None else addend.ravel("K").reshape(y.shape)
 
         def steps(row_blocks: Any, columns: range) -> Iterator[Step]:
             for panels, out, shift, added in self._cut(weights, columns, y, bias, addend):

@@ -164,7 +164,7 @@ class Primitive:
             memories[native.ARGUMENTS[name]] = dnnl.create(
                 "dnnl_memory_create", "dnnl_memory_destroy", layout, dnnl.engine, array.ctypes.data
             )
-        table = (native.Argument * len(memories))(*[(key, memory.value) for key, memory in memories.items()])
+        table = (native.Argument * len(memories))(*[native.Argument(*pair) for pair in memories.items()])
         table.keeps_alive = memories, present  # type: ignore[attr-defined]
         return functools.partial(dnnl.dnnl_primitive_execute, self.compiled, dnnl.stream, len(table), table)
 

@@ -208,11 +208,11 @@ def program(shares: Sequence[Sequence[Step]]) -> Call:
     """The call that runs the shares side by side on oneDNN's threads, and the steps of each in order."""
     steps = [step for share in shares for step in share]
     table = np.zeros((len(steps), 1 + max(len(step.arguments) for step in steps)), np.int64)
-    owners = {}
+    owners: dict[int, Any] = {}
     for row, (address, arguments) in zip(table, steps):
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a or 0 for a in arguments]
         row[: 1 + len(words)] = address, *words
-        owners |= {id(o): o for a in arguments if isinstance(a, np.ndarray) for o in [_owner(a)]}
+        owners |= {id(_owner(a)): _owner(a) for a in arguments if isinstance(a, np.ndarray)}
     bounds = np.cumsum([0, *[len(share) for share in shares if share]])
     call = _run.bind(len(bounds) - 1, bounds, table, table.ctypes.data)
     vars(call).update(owners=owners)  # keeps alive all that the addresses point at

@@ -127,8 +127,10 @@ def test_tiles_cover_any_axis_exactly_once(adjoint, rng):
         source, taps = rng.standard_normal(cut.source.size), rng.standard_normal(kernel)
 
         def spread(side, values):
-            inside = (side.positions >= 0) & (side.positions < side.size)
-            return np.where(inside, values[side.positions % side.size], 0) @ (side.butterfly @ side.matrix).T
+            return (
+                np.where(side.inside, values[side.positions % side.size], 0)
+                @ (side.butterfly @ side.matrix).T
+            )
 
         values = (
             spread(cut.source, source) * spread(cut.kernel, taps) @ cut.target.butterfly @ cut.target.matrix
@@ -277,7 +279,8 @@ def test_the_tiles_of_avx512_are_right_on_any_x86():
     program = """
 import lbref as lb, lbref_onednn.multiply
 assert lbref_onednn.multiply.PANEL == 64
-cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels", "Deconvolution/depthwise 3-d", "FullyConnected/large"]
+cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels"]
+cases += ["Deconvolution/depthwise 3-d", "FullyConnected/large"]
 table = lb.verify.verify("onednn", cases, ["float32"])
 assert table.passed, table
 """

@@ -65,12 +65,8 @@ def _candidates(
         return
     works = [(Work.of(shape, cuts, role, training), cuts) for cuts in _tilings(shape, adjoint) if winograd]
     works.sort(key=lambda pair: pair[0].cycles())
-    tiled = (
-        WinogradGradient(shape, cuts, work)
-        if gradient
-        else WinogradProduct(shape, cuts, work, epilogue, adjoint)
-        for work, cuts in works[:3]
-    )
+    kind, more = (WinogradGradient, ()) if gradient else (WinogradProduct, (epilogue, adjoint))
+    tiled = (kind(shape, cuts, work, *more) for work, cuts in works[:3])
     if works and works[0][0].cycles() < direct_cycles(shape, role):
         yield from tiled
     plain = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
@@ -78,7 +74,7 @@ def _candidates(
         plan = direct()
         plain.insert(0 if _suits_onednn(shape, role, plan.primitive.implementation) else 1, plan)
     yield from plain
-    yield from tiled
+    yield from tiled  # unless they came first
 
 
 def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
@@ -90,7 +86,7 @@ def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
     if GENERAL_CODE.search(implementation):
         return False
     if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
-        return shape.channels > 256
+        return shape.channels > 256  # so wide a kernel needs oneDNN's blocks to stay in the cache
     narrowest = min(shape.channels, shape.filters) // shape.groups
     return narrowest >= 2 * LANES or (role == "gradient" and shape.groups > 1 and narrowest % 4 == 0)
 
@@ -103,6 +99,7 @@ def _tilings(shape: Geometry, adjoint: bool) -> Iterator[tuple[Cut, ...]]:
 
 
 def _cuts(axis: Axis, adjoint: bool) -> list[Cut]:
+    """Tiles of more than 4 would save little more, and leave more of the last tile empty."""
     taps = -(-axis.kernel // axis.stride)
     if axis.stride > min(axis.kernel, 2) or min(axis.stride, axis.dilation) > 1 or taps >= MOST_POINTS:
         return []

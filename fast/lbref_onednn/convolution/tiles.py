@@ -29,6 +29,10 @@ class Side:
     positions: Array
     size: int
 
+    @property
+    def inside(self) -> Array:
+        return (self.positions >= 0) & (self.positions < self.size)
+
     @functools.cached_property
     def factors(self) -> tuple[Matrix, ...]:
         return tuple(tuple(map(tuple, factor.tolist())) for factor in (self.matrix, self.butterfly))
@@ -99,9 +103,7 @@ def cut(axis: Axis, m: int, adjoint: bool) -> Cut:
 
 
 def _block_diagonal(blocks: tuple[Array, ...]) -> Array:
-    return np.block(
-        [
-            [a if i == j else np.zeros((len(a), b.shape[1])) for j, b in enumerate(blocks)]
-            for i, a in enumerate(blocks)
-        ]
+    edges = np.cumsum([0, *[block.shape[1] for block in blocks]])
+    return np.vstack(
+        [np.pad(b, ((0, 0), (edges[i], edges[-1] - edges[i + 1]))) for i, b in enumerate(blocks)]
     )

@@ -31,20 +31,16 @@ class Tiled:
     def __init__(self, array: Array, sides: Sequence[Side]) -> None:
         self.array, self.factors = array, tuple(side.factors for side in sides)
         self.zeros = np.zeros(array.shape[1] + LANES, np.float32)
+        steps = [stride // array.itemsize for stride in array.strides]
         along = [
-            np.where(
-                (side.positions >= 0) & (side.positions < side.size), side.positions * stride // 4, OUTSIDE
-            )
-            for side, stride in zip(sides, array.strides[2:])
+            np.where(side.inside, side.positions * step, OUTSIDE) for side, step in zip(sides, steps[2:])
         ]
         grid = np.indices([len(offsets) for offsets in along]).reshape(len(along), -1)
         #: For each tile of a sample, its offsets along each axis in turn.
         self.offsets = np.hstack([offsets[index] for offsets, index in zip(along, grid)])
-        #: How far it usually is to the next tile.
         corners = sides[-1].positions[:, 0]
-        self.ahead = (
-            array.strides[0] if len(corners) == 1 else (corners[1] - corners[0]) * array.strides[-1]
-        ) // 4
+        #: How far it usually is to the next tile.
+        self.ahead = steps[0] if len(corners) == 1 else (corners[1] - corners[0]) * steps[-1]
 
     def spread(self, values: Array, tiles: range, channels: range) -> Iterator[Step]:
         """Fill ``values[point, tile, channel]``, up to whole vectors."""
@@ -61,18 +57,13 @@ class Tiled:
         addend: Array | None = None,
         relu: bool = False,
     ) -> Iterator[Step]:
-        epilogue = Epilogue(bias is not None, addend is not None, relu)
+        """The adjoint of ``spread``, into the array: ``relu(result + bias + addend)``."""
+        constants = {
+            "factors": self.factors,
+            "epilogue": Epilogue(bias is not None, addend is not None, relu),
+        }
         for arguments, lanes in self._calls(values, tiles, channels):
-            yield _collect(
-                *arguments,
-                sink,
-                bias,
-                addend,
-                self.zeros,
-                factors=self.factors,
-                lanes=lanes,
-                epilogue=epilogue,
-            )
+            yield _collect(*arguments, sink, bias, addend, self.zeros, lanes=lanes, **constants)
 
     def _calls(self, values: Array, tiles: range, channels: range) -> Iterator[tuple[tuple[Any, ...], int]]:
         """One for the whole vectors, and one for the channels that are left."""

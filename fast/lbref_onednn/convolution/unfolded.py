@@ -105,7 +105,8 @@ class Unfolding:
         taps = [(len(axis.taps), axis.gap * stride) for axis, stride in zip(phase, strides)]
         axes = (self.groups, 4 * self.depth), (len(padded), sample), *windows, *taps, (self.depth, 4)
         corner = [slice(axis.first + before, None) for axis, before in zip(phase, self.before)]
-        return as_strided(padded[:, :, *corner], *zip(*axes))
+        shape, steps = zip(*axes)
+        return as_strided(padded[:, :, *corner], shape, steps)
 
     def grouped(self, tensor: Array) -> Array:
         """(samples, channels, *sizes) as (groups, samples, *sizes, channels of a group)."""
@@ -125,8 +126,7 @@ class UnfoldedProduct(Product):
     def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
         self.shape, self.relu, self.threads = shape, epilogue.relu, threads_for(4 * shape.multiplications)
         self.unfolding = Unfolding(shape, adjoint)
-        self.workspace = Workspace(self.unfolding.spec)
-        self.scratch = self.workspace.spec
+        self.scratch = Workspace(self.unfolding.spec).spec
         if adjoint:  # for each phase, (*taps, filters of a group, channels)
             taps = [[len(axis.taps) for axis in phase] for phase in self.unfolding.phases]
             sizes = self.unfolding.depth, shape.channels
@@ -139,9 +139,8 @@ class UnfoldedProduct(Product):
         calls = []
         for phase, matrix in zip(self.unfolding.phases, self.package.split(packed)):
             if matrix.size:
-                taps = np.moveaxis(
-                    kernel[..., *_slices([axis.taps for axis in phase])], (1, 0, 2), (-3, -2, -1)
-                )
+                own: Any = ..., *_slices([axis.taps for axis in phase])
+                taps = np.moveaxis(kernel[own], (1, 0, 2), (-3, -2, -1))
                 calls.append(copy(matrix.reshape(taps.shape), taps))
         return calls
 
@@ -149,7 +148,7 @@ class UnfoldedProduct(Product):
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
         unfolding = self.unfolding
-        padded, calls = unfolding.pad(*self.workspace.split(scratch), source)
+        padded, calls = unfolding.pad(unfolding.spec.view(scratch), source)
         kernels = self.package.split(weights) if self.packed else [self.shape.kernel.stored(weights)]
         products = []
         for phase, kernel in zip(unfolding.phases, kernels):
