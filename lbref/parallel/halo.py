@@ -1,6 +1,7 @@
 """The inputs that a rank needs follow from the outputs that it owns, whatever the window."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..ops.window import Axis, Window
 from .partition import Box, Range, volume
@@ -43,6 +44,29 @@ def touching(window: Window, outputs: Box, inputs: Box) -> Box | None:
     """Those of ``outputs`` whose windows reach into ``inputs``."""
     box = tuple(_within(_readers(axis, part), own) for axis, own, part in zip(window, outputs, inputs))
     return box if volume(box) and volume(inputs) else None
+
+
+def taps(window: Window, outputs: Box, inputs: Box) -> Box:
+    """The kernel without its outer taps that miss ``inputs`` in all of these windows."""
+    box = []
+    for axis, (first, last), (start, stop) in zip(window, outputs, inputs):
+        early = start - axis.input_range(last - 1, last)[0]
+        late = axis.input_range(first, first + 1)[1] - stop
+        box.append((max(early, 0) // axis.dilation, axis.kernel - max(late, 0) // axis.dilation))
+    return tuple(box)
+
+
+def narrowed(window: Window, taps: Box) -> Window:
+    """The same windows, with only some taps of the kernel."""
+    return Window(
+        replace(
+            a,
+            kernel=stop - start,
+            before=a.before - start * a.dilation,
+            after=a.after - (a.kernel - stop) * a.dilation,
+        )
+        for a, (start, stop) in zip(window, taps)
+    )
 
 
 def stamping(window: Window, outputs: Box) -> Box:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Backend, Buffers, Call, Kernel, Problem, ReferenceKernel, Spec
+from ..backend.movement import Copy
 from ..ops import Array
 from .comm import Communicator, Plan
 from .local import AddBorders, Idle, MergeMoments, StackMoments
@@ -174,9 +175,17 @@ class Borders(Kernel):
         return self.backend.copy(target, source) if moved else []
 
 
+class Stack(Copy):
+    def choose_layouts(self) -> None:
+        pass
+
+    def pair(self, position: int, x: Array, y: Array) -> tuple[Array, Array]:
+        return x, y[0, position]
+
+
 KERNELS: dict[type, Any] = {
     Idle: Zeros,
     AddBorders: Borders,
-    StackMoments: ReferenceKernel,
+    StackMoments: Stack,
     MergeMoments: ReferenceKernel,
 }

@@ -38,7 +38,7 @@ def affine(own: Rewriter, op: Any) -> Sequence[Tensor]:
     if product.can_overlap():
         y = product.overlapped()
     else:
-        y = product.apply(own.input(0, product.needs, "input"), product.bias, product.makes)
+        y = product.apply(own.input(0, product.needs, "input"), product.weights, product.bias, product.makes)
     return [own.fetch(y, own.grid.activation(product.makes.shape)) if product.makes.partial else y]
 
 
@@ -71,7 +71,7 @@ class Product:
     def _inputs(self, outputs: Box) -> Box:
         return (halo.stamping if type(self.op) is ops.Deconvolution else halo.needed)(self.window, outputs)
 
-    def apply(self, x: Tensor, bias: Tensor | None, makes: Partition) -> Tensor:
+    def apply(self, x: Tensor, weights: Tensor, bias: Tensor | None, makes: Partition) -> Tensor:
         """The same op, with the padding and groups under which this part of x gives that box of y."""
         own, op = self.own, self.op
         if self.window and makes.boxes[own.rank]:
@@ -81,9 +81,10 @@ class Product:
                 padding, extra = halo.cropping(self.window, outputs, inputs)
                 op = replace(op, padding=padding, output_padding=extra)
             else:
-                op = replace(op, padding=halo.padding(self.window, outputs, inputs))
+                window = halo.narrowed(self.window, weights.partition.box(own.rank)[2:])
+                op = replace(op, padding=halo.padding(window, outputs, inputs))
         op = InBFloat16(op) if isinstance(own.node.op, InBFloat16) else op
-        return own.compute(op, [x, self.weights, bias], makes)[0]
+        return own.compute(op, [x, weights, bias], makes)[0]
 
     def can_overlap(self) -> bool:
         """Whether ranks lack only a halo, and copying a block would cost more than rereading the kernel."""
@@ -103,19 +104,30 @@ class Product:
         own, x = self.own, self.x
         sides = [side for side in zip(*map(self._sides, range(own.grid.size))) if any(side)]
         if not sides:
-            return self.apply(x, self.bias, self.makes)
+            return self.apply(x, self.weights, self.bias, self.makes)
         halos = [Partition(self.needs.shape, tuple(pair and pair[0] for pair in side)) for side in sides]
         borders = [Partition(self.makes.shape, tuple(pair and pair[1] for pair in side)) for side in sides]
         exchange = Redistribute((x.partition,), tuple(halos), own.rank, f"halo for {own.node.layer}")
 
         mail = own.emit(Start(exchange), [x], [None], [x.dtype])
-        interior = self.apply(x, self.bias, self.makes)
+        interior = self.apply(x, self.weights, self.bias, self.makes)
         slabs = own.emit(Wait(exchange), mail, halos, [x.dtype] * len(halos))
-        terms = [self.apply(slab, None, border) for slab, border in zip(slabs, borders)]
+        terms = [
+            self.apply(slab, self._taps(slab.partition, border), None, border)
+            for slab, border in zip(slabs, borders)
+        ]
 
         boxes = [border.boxes[own.rank] for border in borders]
         add = AddBorders(tuple(box and relative(box, self.makes.box(own.rank)) for box in boxes))
         return own.compute(add, [interior, *terms], self.makes)[0]
+
+    def _taps(self, slabs: Partition, borders: Partition) -> Tensor:
+        """Just the taps of the kernel that reach the halo: for a kernel 3 wide, a third."""
+        boxes = [
+            held and slab and border and (*held[:2], *halo.taps(self.window, border[2:], slab[2:]))
+            for held, slab, border in zip(self.weights.partition.boxes, slabs.boxes, borders.boxes)
+        ]
+        return self.own.fetch(self.weights, Partition(self.weights.partition.shape, tuple(boxes)), "taps")
 
     def _sides(self, rank: int) -> list[Any]:
         """For each side of a rank's block: the halo there and the outputs that read it, or None."""
