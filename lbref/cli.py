@@ -80,9 +80,7 @@ def finish(passed: bool) -> NoReturn:
 
 @command
 def demo(
-    strict: Annotated[
-        bool, Option("--strict", help="Without MPI, fail the distconv step: do not skip it.")
-    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Without MPI, fail the distconv step.")] = False,
 ) -> None:
     """Check, compare and train a CNN and a GRU, then split the CNN over two ranks."""
     from .demo import run_demo
@@ -99,20 +97,20 @@ def verify(
     save: Annotated[Path | None, Option(help="Write the results to a .json or .html file.")] = None,
 ) -> None:
     """Check a backend on every op and case, or a model's gradients and kernels."""
-    from .verify import Table, compare, gradcheck, verify
+    from . import verify as checks
 
     _require_writable(save, ".json", ".html")
     require(not (file and only), "--only selects ops' cases, and does not go with a file")
     require(file or not input_dims, "--input-dims goes with a file")
     if file is None:
-        table = verify(backend, only, progress=sys.stderr.isatty())
+        table = checks.verify(backend, only, progress=sys.stderr.isatty())
         print(table)
     else:
         from .zoo import random_batch
 
         model = _open(file, input_dims, backend)
         batch = random_batch(model.network, 3)
-        table = Table(file.name, [gradcheck(model, batch), compare(model, batch)])
+        table = checks.Table(file.name, [checks.gradcheck(model, batch), checks.compare(model, batch)])
         print(*table.rows, sep="\n\n")
     if save:
         table.save(save)
@@ -229,15 +227,17 @@ def _mpi() -> list[tuple[str, ...]]:
 @command
 def notebooks(
     folder: Annotated[Path, Argument(help="Where the notebooks go. It is made if need be.")],
+    solutions: Annotated[bool, Option("--solutions", help="Copy the exercises' solutions too.")] = False,
 ) -> None:
     """Copy the course's notebooks to a folder. A file that is there already is left alone."""
     package = Path(__file__).parent
     source = package / "course" / "notebooks"
     if not source.is_dir():  # in a checkout
         source = package.parent / "notebooks"
-    for original in sorted(source.iterdir()):
+    for original in sorted([*source.iterdir(), *(source.glob("solutions/*") if solutions else ())]):
         if original.is_file() and not original.name.startswith("."):
-            print(f"{original.name}: {_copy_new(original, folder / original.name)}")
+            name = original.relative_to(source)
+            print(f"{name}: {_copy_new(original, folder / name)}")
     print(f"Open them with: jupyter lab {shlex.quote(str(folder))}")
 
 

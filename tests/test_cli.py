@@ -64,7 +64,8 @@ def test_verify_fails_when_a_backend_disagrees(wrong_relu):
 def test_lbanns_own_prototext_takes_dims_from_the_command_line(tmp_path):
     path = tmp_path / "model.prototext"
     path.write_text(
-        'model { layer { name: "x" input { data_field: "samples" } } layer { name: "y" parents: "x" relu {} } }'
+        'model { layer { name: "x" input { data_field: "samples" } }'
+        '        layer { name: "y" parents: "x" relu {} } }'
     )
     assert "--input-dims x=" in lbref("describe", path, status=2)
     assert "3x5x7" in lbref("describe", path, "--input-dims", "x=3,5,7", "--backend", "reference")
@@ -132,16 +133,17 @@ def test_info_names_the_extra_for_a_missing_package(monkeypatch):
 @pytest.mark.parametrize("place", ["lbref/course/notebooks", "notebooks"])
 def test_notebooks_never_replace_a_students_file(place, tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "__file__", str(tmp_path / "lbref" / "cli.py"))
-    (tmp_path / place / ".ipynb_checkpoints").mkdir(parents=True)
-    for name in "abc":
-        (tmp_path / place / f"{name}.ipynb").write_text("ours")
+    for name in ("a.ipynb", "b.ipynb", "solutions/a.py", ".ipynb_checkpoints/a.ipynb"):
+        (tmp_path / place / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / place / name).write_text("ours")
     folder = tmp_path / "my" / "course"
-    assert lbref("notebooks", folder).count("copied") == 3
+    assert lbref("notebooks", folder).count("copied") == 2
     (folder / "a.ipynb").write_text("mine")
     (folder / "b.ipynb").unlink()
-    lines = lbref("notebooks", folder).splitlines()
-    assert lines[:3] == ["a.ipynb: kept yours, which differs", "b.ipynb: copied", "c.ipynb: up to date"]
-    assert [path.read_text() for path in sorted(folder.iterdir())] == ["mine", "ours", "ours"]
+    lines = lbref("notebooks", folder, "--solutions").splitlines()
+    assert lines[:3] == ["a.ipynb: kept yours, which differs", "b.ipynb: copied", "solutions/a.py: copied"]
+    assert "b.ipynb: up to date" in lbref("notebooks", folder)
+    assert [path.read_text() for path in sorted(folder.rglob("*.*"))] == ["mine", "ours", "ours"]
 
 
 @pytest.fixture

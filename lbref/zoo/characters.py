@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import layers as L
+from ..layers.base import fill
 from ..model import Model
 from ..ops import Array
 from ..ops.base import require, require_count
@@ -101,7 +102,8 @@ def windows(
 def zero_state(model: Model, batch_size: int) -> Data:
     inputs = model.network.inputs
     require("hidden" in inputs, "this needs a model from char_rnn(streaming=True)")
-    return {name: np.zeros((batch_size, *inputs[name].dims), np.float32) for name in STATES if name in inputs}
+    shape = (batch_size, *fill(inputs["hidden"].dims, 0))
+    return {name: np.zeros(shape, np.float32) for name in STATES if name in inputs}
 
 
 def carried(state: Data, outputs: Mapping[str, Array]) -> Data:
@@ -141,7 +143,7 @@ def sample_text(
 ) -> str:
     """``prompt`` and ``length`` more characters, drawn step by step. Temperature 0 takes the likeliest."""
     require(temperature >= 0, f"temperature must not be negative, got {temperature}")
-    rng, state, drawn = np.random.default_rng(seed), zero_state(model, 1), []
+    rng, state, drawn = np.random.default_rng(seed), zero_state(model, 1), list[int]()
     codes = list(encode("\n" + prompt, alphabet))
     while len(drawn) < length:
         outputs = model.predict({"text": [[codes.pop(0)]], "lengths": [1], **state})

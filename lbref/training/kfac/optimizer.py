@@ -96,7 +96,7 @@ class KFAC(Optimizer):
 
     def _precondition(self, known: Curvature, engine: Engine, keys: Collection[str]) -> None:
         backend, store = engine.backend, engine.store.gradients
-        natural, squares = {}, []
+        natural, squares = dict[str, Array](), list[float]()
         for block, inverses in known.inverses.items():
             if all(key in keys for key in block):
                 gradients = [backend.download(store[key]) for key in block]
