@@ -30,7 +30,7 @@ def copy_runs(start: int, stop: int, target: Array, source: Array, adding: bool)
 
 
 def copy_in_runs(target: Array, source: Array, adding: bool = False) -> Call | None:
-    """The call, if both are float32 and can be seen as (blocks, rows, a contiguous run of a vector or more)."""
+    """The call, if both are float32 and can be seen as (blocks, rows, a run of a vector or more)."""
     if target.shape != source.shape or any(
         a.dtype != np.float32 or not a.flags.aligned for a in (target, source)
     ):

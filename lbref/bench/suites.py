@@ -96,16 +96,6 @@ workload = Workload(partial(tagger, "LSTM", 50, 512), 64, "predict", {"float32":
 MEASURES["int8/lstm"] = partial(measures.reduced, workload, ("avx2_vnni", "avx512_vnni", *BFLOAT16))
 
 MEASURES |= {
-    "ranks/lenet5-ddp": partial(measures.two_ranks, Workload(zoo.lenet5, 64, targets={"torch": 2})),
-    "ranks/resnet18-ddp": partial(
-        measures.two_ranks, Workload(networks.resnet18_with_local_statistics, 32, targets={"torch": 2})
-    ),
-    "ranks/resnet18": partial(measures.two_ranks, Workload(zoo.resnet18, 64, targets={"one rank": 1.75})),
-    "ranks/3d": partial(
-        measures.two_ranks,
-        Workload(partial(zoo.cosmoflow, 128), 1, targets={"one rank": 1.75}),
-        parallel_strategy=L.ParallelStrategy(depth_groups=2),
-    ),
     "memory/resnet18": partial(measures.peak_memory, resnet),
     "fit/lenet5": partial(measures.fit_overhead, lenet, 100),
 }
@@ -126,4 +116,18 @@ MEASURES |= {
     "start/import": partial(measures.start_up, "import lbref", 0.3),
     "start/resnet18-warm": partial(measures.start_up, FIRST_STEP, 3),
     "start/resnet18-cold": partial(measures.start_up, FIRST_STEP, 20, cold=True),
+}
+
+# Last, so that idle clusters disturb nothing else.
+MEASURES |= {
+    "ranks/lenet5-ddp": partial(measures.two_ranks, Workload(zoo.lenet5, 64, targets={"torch": 2})),
+    "ranks/resnet18-ddp": partial(
+        measures.two_ranks, Workload(networks.resnet18_with_local_statistics, 32, targets={"torch": 2})
+    ),
+    "ranks/resnet18": partial(measures.two_ranks, Workload(zoo.resnet18, 64, targets={"one rank": 1.75})),
+    "ranks/3d": partial(
+        measures.two_ranks,
+        Workload(partial(zoo.cosmoflow, 128), 1, targets={"one rank": 1.75}),
+        parallel_strategy=L.ParallelStrategy(depth_groups=2),
+    ),
 }

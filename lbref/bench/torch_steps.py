@@ -30,8 +30,9 @@ def entry(
         return _kernel(workload, device, compiled)
 
     def arranged(x: Any) -> Any:
+        # Not contiguous(), which leaves one channel's strides as they are, and PyTorch on its other path.
         applies = channels_last and x.ndim in CHANNELS_LAST and x.is_floating_point()
-        return x.contiguous(memory_format=CHANNELS_LAST[x.ndim]) if applies else x
+        return x.to(memory_format=CHANNELS_LAST[x.ndim]) if applies else x
 
     training, blueprint, comm = workload.task == "train", workload.build(), STATE.get("comm")
     forward = module = to_torch(blueprint.model(backend="reference"), loss=training).train(training)

@@ -181,7 +181,8 @@ def test_the_loops_are_right_with_the_sixteen_lanes_of_avx512(onednn):
     program = """
 import lbref as lb, lbref_onednn.simd
 assert lbref_onednn.simd.LANES == 16
-table = lb.verify.verify("onednn", ["Pooling/max large", "Moments/large", "Softmax/many classes"], ["float32"])
+cases = ["Pooling/max large", "Moments/large", "Softmax/many classes"]
+table = lb.verify.verify("onednn", cases, ["float32"])
 assert table.passed, table
 """
     variables = os.environ | {"NUMBA_CPU_FEATURES": f"{cpu_features()},+avx512f,-avx512f"}
