@@ -49,7 +49,7 @@ def variables(op: Any, names: Sequence[str], inputs: Sequence[Any]) -> dict[str,
 
 def generator(seed: int) -> np.random.Generator:
     """Not ``default_rng(seed)``, which may have drawn the inputs: a dy equal to x cancels in a batch norm."""
-    return np.random.default_rng([seed, 0x1BA22])
+    return np.random.Generator(np.random.SFC64(seed))
 
 
 def upstream(op: Op, outputs: Sequence[Array], rng: np.random.Generator) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from ..ops import Array
 from ..ops.base import require, require_count
 from .differences import KINK, Finding, Line, Point, typical
+from .hints import rescaled
 from .report import FAIL, INCONCLUSIVE, PASS, VERDICTS, Check, worst
 
 METHODS = {
@@ -144,7 +145,11 @@ class Checker:
         verdict, slope, bound = line.judge()
         index = tuple(map(int, np.unravel_index(suspects[0], gradient.shape)))
         note = f"backward gives {line.claimed:.6g}, differences {slope:.6g}"
-        return Check(f"d{name}", verdict, abs(slope - line.claimed), bound, index, note)
+        whole = self._random_line(self.point, name, self.held.get(name))
+        hint = rescaled(
+            np.divide([line.claimed, whole.claimed], [slope, self._judge(whole).slope]), np.ones(2)
+        )
+        return Check(f"d{name}", verdict, abs(slope - line.claimed), bound, index, note, hint)
 
     def _free(self, name: str) -> Array:
         return ~self.held[name] if name in self.held else np.ones(self.point.values[name].shape, bool)

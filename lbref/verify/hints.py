@@ -28,13 +28,11 @@ def pattern(check: Check) -> str:
     if not got.any():
         return "all zeros: it is never computed"
     return (
-        _rescaled(got, expected)
-        or _rearranged(got, expected)
-        or _region(np.abs(got - expected) > check.bound)
+        rescaled(got, expected) or _rearranged(got, expected) or _region(np.abs(got - expected) > check.bound)
     )
 
 
-def _rescaled(got: Array, expected: Array) -> str:
+def rescaled(got: Array, expected: Array) -> str:
     if close(-got, expected):
         return "wrong sign"
     factor = np.vdot(got, expected) / (np.vdot(expected, expected) or np.inf)

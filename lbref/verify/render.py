@@ -35,6 +35,7 @@ def _margin(value: float) -> str:
 
 def _check_rows(checks: Sequence["Check"]) -> Rows:
     rows = [["tensor", "verdict", "error", "bound", "margin", "kernel", ""]]
+    checks = [c for c in checks if not (c.way and c.passed)]
     for c in checks:
         rows += [[c.name, c.verdict, _number(c.error), _number(c.bound), _margin(c.margin), c.kernel]]
         rows[-1] += ["; ".join(c.remarks)]
@@ -60,6 +61,13 @@ def _subtitle(report: "Report") -> str:
     return "; ".join(filter(None, [report.kernel, report.method]))
 
 
+def _other_ways(report: "Report") -> str:
+    """The passes that the table leaves out."""
+    spoiled = {check.way for check in report if not check.passed}
+    ways = dict.fromkeys(check.way for check in report if check.way and check.way not in spoiled)
+    return f"Also right when run: {', '.join(ways)}" if ways else ""
+
+
 def _smallest(report: "Report") -> str:
     return "Smallest failing shapes: " + ", ".join(
         f"{name} {shape}" for name, shape in report.smallest.items()
@@ -77,6 +85,7 @@ def _aligned(rows: Rows) -> list[str]:
 def report_text(report: "Report", failures_only: bool = False) -> str:
     lines = [f"{report.title}: {report.verdict}" + (f" ({text})" if (text := _subtitle(report)) else "")]
     lines += _aligned(_check_rows(report.failures if failures_only else report.checks))
+    lines += filter(None, [_other_ways(report)])
     if report.drift:
         lines += [f"{DRIFT}:", *_aligned(_drift_rows(report))]
     if report.inputs:
@@ -125,6 +134,7 @@ def _figure(check: "Check") -> str:
 
 def report_html(report: "Report", figures: int = MAX_FIGURES) -> str:
     parts = [_heading(report.title, report.verdict, _subtitle(report)), _grid(_check_rows(report.checks))]
+    parts += [f"<p><small>{escape(_other_ways(report))}</small></p>"]
     drawable = [check for check in report.checks if check.expected is not None or check.sweep]
     shown = [check for check in drawable if not check.passed] or sorted(drawable, key=lambda c: c.margin)[:1]
     parts += map(_figure, shown[:figures])

@@ -36,6 +36,8 @@ class Check:
     note: str = ""
     hint: str = ""
     kernel: str = ""
+    #: How the kernel was run, if not plainly: "in place", "channels last" and so on.
+    way: str = ""
     kinks: int = 0
     got: Array | None = None
     expected: Array | None = None

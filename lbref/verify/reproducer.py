@@ -49,7 +49,7 @@ def _literal(x: Array) -> str:
 
 
 def spelled(code: Any, role: str = "forward") -> str:
-    """An expression for an op or a user's functions. One that has no name, such as a lambda, goes by its role."""
+    """An expression for an op or a user's functions. A lambda has no name, and goes by its role."""
     if isinstance(code, Functions):
         functions = spelled((code.forward, code.backward))[1:-1]
         return f"lb.verify.Functions({functions} {code.asarray and _converter(code.asarray)})"
@@ -82,8 +82,8 @@ def _imports(code: Any) -> Iterator[str]:
         yield from [*_imports([code.forward, code.backward]), *_library_import(code.asarray)]
     elif callable(code) or hasattr(code, "forward"):
         named: Any = code if hasattr(code, "__name__") else type(code)
-        module = getattr(named, "__module__", "")
-        if module != "__main__" and getattr(sys.modules.get(module), named.__name__, None) is named:
-            yield f"from {module} import {named.__name__}"
+        module, name = getattr(named, "__module__", ""), named.__name__
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is named:
+            yield f"from {module} import {name}"
         if isinstance(code, Op):
             yield from _imports(list(vars(code).values()))

@@ -162,7 +162,7 @@ def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
             own = kernel if problem is kernel.problem else plan(problem)
             found = Trial(own, expected, in_place).checks(accumulate)
             found += fallback(own) if type(own) is not type(kernel) else []
-            checks.extend(replace(c, name=f"{c.name} [{label}]", kernel=own.label) for c in found)
+            checks.extend(replace(c, name=f"{c.name} [{label}]", kernel=own.label, way=label) for c in found)
         except Exception as error:
             checks.append(crashed(f"[{label}]", error))
 

@@ -58,7 +58,8 @@ def test_some_case_reaches_every_onednn_twin(monkeypatch):
             unreached.discard((pattern, planner))
             return planner(problem, backend)
 
-        unreached.add((pattern, planner))
+        if pattern[0].__module__.startswith("lbref.ops"):  # other tests register twins of their own ops
+            unreached.add((pattern, planner))
         return plan
 
     table = {k: [(rank, ops, watched(ops, p)) for rank, ops, p in own] for k, own in twins._by_first.items()}

@@ -95,6 +95,9 @@ def test_one_wrong_entry_among_thousands_is_found_by_halving(rng):
     report = lb.gradcheck(np.sin, backward, rng.uniform(-1, 1, (100, 60)))
     assert "random directions" in report.method
     assert report.failures[0].index == (41, 17)
+    assert not report.failures[0].hint
+    report = lb.gradcheck(np.sin, lambda dy, x: dy * np.cos(x) / 4, rng.uniform(-1, 1, (100, 60)))
+    assert "1/4 times" in report.failures[0].hint
 
 
 def test_a_large_failure_is_repeated_from_a_file(rng, tmp_path, monkeypatch):
@@ -114,7 +117,7 @@ def test_a_large_failure_is_repeated_from_a_file(rng, tmp_path, monkeypatch):
 @METHODS
 @pytest.mark.parametrize("op", [ops.Relu(), ops.Pooling("max", 2)], ids=["relu", "ties"])
 def test_kinks_are_recognised(op, method):
-    report = lb.gradcheck(op, [[[0.0, 0.0, 1.0, 1.0, -1.0, 2.0]]], method=method)
+    report = lb.gradcheck(op, [[[0.0, 0.0, 1.0, 1.0, -1.0, 2.0] * 5]], method=method)
     assert report.passed
     assert report["dx"].kinks
     assert "kink" in str(report)

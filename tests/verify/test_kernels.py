@@ -202,6 +202,7 @@ def test_a_kernel_is_run_in_every_way_that_a_schedule_may_run_it(kernel, failure
     report = lb.compare(ops.Scale(2), rng.normal(size=(2, 3, 4, 5)), kernel=kernel)
     assert [check.name for check in report.failures] == failures
     assert hint in str(report)
+    assert ("when run: channels last" in str(report)) == (kernel not in (AssumesRowMajor, SkipsASample))
 
 
 def test_the_kernel_that_ran_is_named_and_a_fallback_is_no_pass(rng):

@@ -54,7 +54,7 @@ CASES: list[Case] = [
     stack("clipped unevenly", LSTM(cell_clip=(-0.2, 0.6)), (2, 5, 3), 4),
 ]
 
-CELLS = {"": [RNN(), GRU(), LSTM()], "relu, ": [RNN(nonlinearity="relu")]}
+CELLS: dict[str, list[Recurrent]] = {"": [RNN(), GRU(), LSTM()], "relu, ": [RNN(nonlinearity="relu")]}
 CELLS["reset first, "] = [GRU(linear_before_reset=False)]
 
 for prefix, cells in CELLS.items():
