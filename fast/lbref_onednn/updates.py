@@ -8,9 +8,17 @@ from lbref import ops
 from lbref.backend import Buffers, Call
 
 from .jit import helper
-from .simd import vector
+from .simd import vector, where
 from .sweep import Formula, LoopKernel, entrywise
 from .twins import twins
+
+SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+
+
+@helper
+def flushed(average: Any) -> Any:
+    """A dead unit's average would decay to a subnormal number and stay one. Many CPUs crawl on those."""
+    return where(abs(average) < SMALLEST_NORMAL, 0, average)
 
 
 @helper
@@ -23,7 +31,7 @@ def sgd(gradient: Any, weight: Any, rates: Any, settings: Any) -> Any:
 def sgd_with_momentum(gradient: Any, weight: Any, velocity: Any, rates: Any, settings: Any) -> Any:
     (learn_rate, clip, _, _), (momentum, weight_decay, nesterov) = rates, settings
     gradient = clip * gradient + weight_decay * weight
-    velocity = momentum * velocity + gradient
+    velocity = flushed(momentum * velocity + gradient)
     return weight - learn_rate * (gradient + momentum * velocity if nesterov else velocity), velocity
 
 
@@ -32,8 +40,8 @@ def adam(gradient: Any, weight: Any, mean: Any, square: Any, rates: Any, setting
     learn_rate, clip, mean_correction, square_correction = rates
     beta1, rest1, beta2, rest2, eps, weight_decay, adamw_weight_decay, eps_before_correction = settings
     gradient = clip * gradient + weight_decay * weight
-    mean = beta1 * mean + rest1 * gradient
-    square = beta2 * square + rest2 * (gradient * gradient)
+    mean = flushed(beta1 * mean + rest1 * gradient)
+    square = flushed(beta2 * square + rest2 * (gradient * gradient))
     # Both corrections leave the loop, so that an entry costs one root and one division.
     root = np.sqrt(square_correction)
     shift = vector(eps, np.float32) if eps_before_correction else eps * root

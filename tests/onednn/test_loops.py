@@ -137,6 +137,14 @@ def test_a_value_that_is_not_finite_reaches_the_outputs_it_should_and_no_others(
     np.testing.assert_allclose(Twin(op, onednn).forward(x)[0], op.forward(x)[0], rtol=1e-5, atol=1e-30)
 
 
+@pytest.mark.parametrize(("op", "states"), [(ops.SGDUpdate(0.9), 1), (ops.AdamUpdate(), 2)])
+def test_an_optimizers_state_decays_to_zero_and_not_to_a_subnormal_number(onednn, op, states):
+    zeros, state = np.zeros(3, np.float32), np.array([1e-40, 1e-30, np.nan], np.float32)
+    (_, *after), _ = Twin(op, onednn).forward(zeros, np.ones(4, np.float32), zeros, *[state] * states)
+    for value in after:
+        assert value[0] == 0 and 0.8e-30 < value[1] < 1e-30 and np.isnan(value[2])
+
+
 def test_results_are_the_same_bits_on_any_number_of_threads(onednn):
     records = (
         "Moments Normalize+Sum+Relu *ScaleBias SoftmaxCrossEntropy MeanSquaredError Embedding Relu+Pooling"
