@@ -75,4 +75,6 @@ def check_shapes(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> No
 
 def sample_count(arrays: Mapping[str, Any]) -> int:
     """A network without inputs computes one sample."""
-    return next((x.shape[0] if x.shape else 1 for x in arrays.values()), 1)
+    for x in arrays.values():
+        return x.shape[0] if x.shape else 1
+    return 1
