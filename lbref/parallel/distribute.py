@@ -16,7 +16,7 @@ from ..ops.base import array_axis
 from ..ops.bfloat16 import InBFloat16
 from ..ops.losses import Labelled
 from .batch_norm import moments, with_moments
-from .layout import Layout, shards
+from .layout import Layout, op_axes, shards
 from .partition import Partition, extent, shift
 from .rewriter import Rewriter
 from .windows import affine, pooling
@@ -48,8 +48,12 @@ def distribute(graph: Graph, layout: Layout, rank: int) -> Graph:
 
 
 def by_sample(own: Rewriter, op: Any) -> Sequence[Tensor]:
-    """Any op that treats samples alike and apart: each rank takes some, and a copy of the weights."""
-    grid, node = own.grid.keeping(()), own.node
+    """Any op that treats samples alike and apart: each rank takes some, and a copy of the weights.
+
+    A channelwise op treats a sample's channels so too.
+    """
+    node = own.node
+    grid = own.grid.keeping(op_axes(op, len(node.inputs[0].shape)))
     inputs = [
         x and own.input(i, grid.copies(x.shape) if x in own.batchless else grid.activation(x.shape))
         for i, x in enumerate(node.inputs)

@@ -31,7 +31,7 @@ def op_axes(op: Any, ndim: int, ragged: bool = False) -> set[str]:
         return axes_of(ndim)
     if type(op) in OVER_CLASSES and op.axis is not None and not ragged:
         return axes_of(ndim, whole=[array_axis(op.axis, ndim)])
-    return axes_of(min(ndim, 2 if type(op) is ops.FullyConnected else 1))
+    return axes_of(min(ndim, 2 if type(op) in (ops.FullyConnected, ops.ChannelwiseFullyConnected) else 1))
 
 
 def layer_axes(layer: Layer) -> set[str]:

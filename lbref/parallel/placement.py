@@ -53,24 +53,26 @@ class Distributed(Placement):
     # Single numbers
 
     @cached_property
-    def _poll(self) -> tuple[Array, Plan]:
-        answers = np.zeros((self.size, 1))
+    def _ballot(self) -> tuple[Array, Plan]:
+        answers = np.zeros((self.size, 2))
         others = [(rank, answers[rank]) for rank in range(self.size) if rank != self.rank]
         mine = [(rank, answers[self.rank]) for rank, _ in others]
-        return answers[:, 0], self.comm.plan_exchange(mine, others, "a model's step", counted=False)
+        return answers, self.comm.plan_exchange(mine, others, "a model's step", counted=False)
 
-    def poll(self, value: float) -> list[float]:
-        """Every rank's ``value``."""
-        answers, plan = self._poll
-        answers[self.rank] = value
+    def _poll(self, first: float, second: float = 0) -> list[list[float]]:
+        """Every rank's first number, and every rank's second."""
+        answers, plan = self._ballot
+        answers[self.rank] = first, second
         plan.start().wait()
-        return answers.tolist()
+        return answers.T.tolist()
 
-    def agree(self, request: Request, shapes: tuple[Shape, ...], seed: int) -> None:
+    def agree(self, request: Request, shapes: tuple[Shape, ...], counter: tuple[int, int]) -> None:
         """Planned messages carry no shapes, so ranks first compare a digest of what they are about to do."""
+        seed, step = counter
         task, digest = self._tasks.find((request, shapes), lambda: self._describe(request, shapes, seed))
-        if len(set(self.poll(digest))) > 1:
-            self.comm.agree(task)
+        self.comm.endpoint.stepping = True
+        if any(len(set(answers)) > 1 for answers in self._poll(digest, step)):
+            self.comm.agree(f"{task}, after {step} steps")
 
     def _describe(self, request: Request, shapes: tuple[Shape, ...], seed: int) -> tuple[str, int]:
         network = self.layout.network
@@ -83,12 +85,16 @@ class Distributed(Placement):
         return task, stream(task) % 2**53
 
     def total(self, tensor: Tensor, part: Array) -> float:
-        return sum(self.poll(super().total(tensor, part)))
+        """The loss comes last in a step, so an interrupt that waits until here leaves the ranks alike."""
+        terms, interrupts = self._poll(super().total(tensor, part), self.comm.endpoint.asked_to_stop)
+        if any(interrupts):
+            self.comm.endpoint.asked_to_stop = False
+            raise KeyboardInterrupt
+        return sum(terms)
 
     def squared_norm(self, parts: Mapping[str, float]) -> float:
-        return sum(
-            self.poll(sum(part for key, part in parts.items() if self.layout.homes[key].counts(self.rank)))
-        )
+        mine = sum(part for key, part in parts.items() if self.layout.homes[key].counts(self.rank))
+        return sum(self._poll(mine)[0])
 
     # Arrays
 

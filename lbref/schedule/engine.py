@@ -80,7 +80,7 @@ class Engine:
     def checked_schedule(self, request: Request, arrays: Mapping[str, Any]) -> Schedule:
         """The schedule for a batch, once the ranks agree on it and its values have been checked."""
         shapes = {name: x.shape for name, x in arrays.items()}
-        self.placement.agree(request, tuple(shapes.values()), self.seed)
+        self.placement.agree(request, tuple(shapes.values()), self.counter)
         schedule = self.schedule(request, shapes)
         schedule.check(arrays, self.backend)
         self.last_shapes = shapes

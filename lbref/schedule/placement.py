@@ -35,7 +35,7 @@ class Placement:
         """``steps``, with those that add up each weight's gradient over the ranks."""
         return steps
 
-    def agree(self, request: "Request", shapes: tuple[Shape, ...], seed: int) -> None:
+    def agree(self, request: "Request", shapes: tuple[Shape, ...], counter: tuple[int, int]) -> None:
         """Raise unless all ranks are about to do the same. It is called before every run."""
 
     def strategy_of(self, layer: str) -> str:

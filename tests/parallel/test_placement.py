@@ -1,5 +1,7 @@
 """Using a model on several ranks: training, sharded weights, own boxes, and mistakes."""
 
+import signal
+
 import numpy as np
 import pytest
 
@@ -176,3 +178,25 @@ def test_a_unet_trains_over_several_runs_and_then_serves_serially(mpiexec):
     for _ in range(2):
         serial.train_step(batch, optimizer)
     assert_same(net.model(weights=weights, **EXACT).predict(batch), serial.predict(batch))
+
+
+def test_an_interrupt_leaves_all_ranks_after_the_same_step(mpiexec):
+    class Interrupted(lb.SGD):
+        def update(self, engine, *arguments):
+            if (engine.placement.rank, engine.step_count) == (1, 2):  # rank 0 has all it needs to go ahead
+                signal.raise_signal(signal.SIGINT)
+            super().update(engine, *arguments)
+
+    def train(comm):
+        model = comm.state["model"] = net.model(comm=comm, **EXACT)
+        model.fit(batch, Interrupted(0.1), epochs=5, progress=False)
+
+    net = classifier()
+    batch = net.random_batch(4)
+    with lb.Cluster(2) as cluster:
+        with pytest.raises(RankError, match="KeyboardInterrupt"):
+            cluster.run(train)
+        losses = cluster.run(lambda comm: comm.state["model"].forward(batch).loss)
+    serial = net.model(**EXACT)
+    serial.fit(batch, lb.SGD(0.1), epochs=3, progress=False)
+    assert losses == pytest.approx([serial.forward(batch).loss] * 2, abs=1e-12)

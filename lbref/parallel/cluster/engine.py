@@ -34,7 +34,9 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
 
     def interrupt(*_: object) -> None:
         nonlocal running
-        if running:  # once only, and never while the reply is being made
+        if endpoint.stepping and not endpoint.asked_to_stop:
+            endpoint.asked_to_stop = True
+        elif running:  # once only, and never while the reply is being made
             running = False
             raise KeyboardInterrupt
 

@@ -108,6 +108,8 @@ class Endpoint:
         self.in_flight: dict[Hashable, Request] = {}  # plans that one kernel starts and another waits for
         self.early: list[tuple[int, Any]] = []  # letters from ranks that are an epoch ahead
         self.run: Hashable = None
+        # While a model takes steps, a first interrupt only asks for all ranks to stop after the same one.
+        self.stepping = self.asked_to_stop = False
         self.enter(0)
 
     def enter(self, epoch: int) -> None:
@@ -130,7 +132,7 @@ class Endpoint:
 
         The name matters because a quick rank may have failed in this very run already.
         """
-        self.run = run
+        self.run, self.stepping, self.asked_to_stop = run, False, False
         if self.epoch < epoch:
             self.enter(epoch)
         for _ in range(3):  # MPI may show a letter only on a later look than the one that fetched it
