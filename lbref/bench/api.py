@@ -66,7 +66,10 @@ def run_bench(
     usual = int(made.about().get("threads") or os.cpu_count() or 1)
     threads = usual if threads is None else require_count("threads", threads)
     machine = {"cpu": _cpu(), "backend": made.name, **made.about(), "threads": str(threads)}
-    results = Results([], machine | {library: metadata.version(library) for library in libraries})
+    machine |= {library: metadata.version(library) for library in libraries}
+    if "torch" in peers:
+        machine["torch.compile"] = "a peer" if compile else "not timed"
+    results = Results([], machine)
     with Track(Settings(backend, peers, threads, seconds, compile)) as track:
         for name in (bar := tqdm(chosen, leave=False, disable=not progress)):
             bar.set_description(name)
