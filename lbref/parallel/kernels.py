@@ -9,16 +9,16 @@ import numpy as np
 from ..backend import Backend, Buffers, Call, Kernel, Problem, ReferenceKernel, Spec
 from ..backend.movement import Copy
 from ..ops import Array
-from .comm import Communicator, Plan
+from .comm import Communicator
 from .local import AddBorders, Idle, MergeMoments, StackMoments
 from .partition import extent, intersect, region, volume
-from .redistribute import Half, Piece, Redistribute, Route, Start
+from .redistribute import Piece, Redistribute, Route, Start, Wait
 
 
 def plan(problem: Problem, backend: Backend, comm: Communicator) -> Kernel | None:
     """The kernel for an op of this package, and None for any other."""
-    if isinstance(problem.op, Redistribute | Half):
-        return Exchange(problem, backend, comm)
+    if exchange := EXCHANGES.get(type(problem.op)):
+        return exchange(problem, backend, comm)
     kernel = KERNELS.get(type(problem.op))
     return kernel and kernel(problem, backend)
 
@@ -36,9 +36,9 @@ def on_host(call: Call) -> Call:
 class Mail:
     """A route's pieces in one flat buffer, with those for each peer side by side as one message."""
 
-    def __init__(self, route: Route, rank: int, buffer: Array, backend: Backend) -> None:
-        self.route, self.rank, self.backend = route, rank, backend
-        self.free = buffer
+    def __init__(self, kernel: "Exchange", route: Route, buffer: Array) -> None:
+        self.exchange, self.comm, self.backend = kernel.exchange, kernel.comm, kernel.backend
+        self.route, self.rank, self.free = route, kernel.exchange.rank, buffer
         self.outbox, self.packed = self._lay_out(route.sends)
         self.inbox, self.arrived = self._lay_out(route.receives)
 
@@ -55,16 +55,23 @@ class Mail:
                 messages.append((peer, message[: len(message) - len(self.free)]))
         return messages, views
 
-    def pack(self, arrays: Sequence[Any]) -> list[Call]:
-        return [
-            call for piece, view in self.packed.items() for call in self.backend.copy(view, piece.of(arrays))
-        ]
+    def send(self, arrays: Sequence[Any]) -> list[Call]:
+        """Pack, and start both the sends and the receives."""
+        if not self.outbox and not self.inbox:
+            return []
+        transfer = self.comm.plan_exchange(self.outbox, self.inbox, self.exchange.purpose)
+        in_flight, key = self.comm.endpoint.in_flight, self.exchange
+        copies = [self.backend.copy(view, piece.of(arrays)) for piece, view in self.packed.items()]
+        return [*itertools.chain(*copies), on_host(lambda: in_flight.update({key: transfer.start()}))]
 
-    def unpack(self, results: Sequence[Any], own: Sequence[Any], accumulate: Collection[int]) -> list[Call]:
-        """Sum the pieces into ``results``. What this rank sends to itself comes straight from ``own``."""
+    def receive(
+        self, results: Sequence[Any], own: Sequence[Any] = (), accumulate: Collection[int] = ()
+    ) -> list[Call]:
+        """Wait, and sum the pieces into ``results``. What a rank sends to itself comes from ``own``."""
+        in_flight, key = self.comm.endpoint.in_flight, self.exchange
+        calls = [on_host(lambda: in_flight.pop(key).wait())] if self.outbox or self.inbox else []
         kept = (piece.of(own) for piece in self.route.sends if piece.peer == self.rank)
         values = {p: next(kept) if p.peer == self.rank else self.arrived[p] for p in self.route.receives}
-        calls = []
         for i, result in enumerate(results):
             if result is not None and result.size:
                 pieces = sorted((piece for piece in values if piece.array == i), key=lambda p: -volume(p.box))
@@ -88,48 +95,57 @@ def _tiling(pieces: list[Piece], size: int) -> list[Piece]:
 
 
 class Exchange(Kernel):
-    """``Redistribute``, or either half of it: pack and start, then wait and unpack."""
+    """``Redistribute``: pack and start, then wait and unpack."""
 
     name = "exchange"
 
     def __init__(self, problem: Problem, backend: Backend, comm: Communicator) -> None:
         super().__init__(problem, backend)
-        self.comm, self.needs_inputs = comm, ()
-        self.exchange: Redistribute = self.op.exchange if isinstance(self.op, Half) else self.op
-        self.accumulates = range(len(self.inputs))
-        if isinstance(self.op, Half):
-            self.name = type(self.op).__name__.lower()
-            self.outputs = [spec.channels_last() for spec in self.outputs]
-        else:
-            order = next((spec for spec in self.inputs if spec.size), self.inputs[0].channels_last()).order
+        self.comm, self.needs_inputs, self.accumulates = comm, (), range(len(self.inputs))
+        self.exchange: Redistribute = getattr(self.op, "exchange", self.op)
+        self.outputs = [spec.channels_last() for spec in self.outputs]
+        if self.exchange is self.op:
+            order = next((spec for spec in self.inputs if spec.size), self.outputs[0]).order
             self.outputs = [spec.ordered(order) for spec in self.outputs]
-            mail = Spec((self.exchange.mail_size,), self.outputs[0].dtype)
-            self.forward_scratch["mail"] = self.backward_scratch["mail"] = mail
+            room = Spec((self.exchange.mail_size,), self.outputs[0].dtype)
+            self.forward_scratch["mail"] = self.backward_scratch["mail"] = room
+
+    def out(self, buffer: Array) -> Mail:
+        return Mail(self, self.exchange.route, buffer)
+
+    def back(self, buffer: Array) -> Mail:
+        wanted = [i for i in range(len(self.exchange.sources)) if self.problem.wanted[i]]
+        return Mail(self, self.exchange.route.reversed(wanted), buffer)
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        return self._move(
-            self.exchange.route, buffers, buffers.inputs, buffers.outputs, isinstance(self.op, Start)
-        )
+        mail = self.out(buffers.scratch["mail"])
+        return mail.send(buffers.inputs) + mail.receive(buffers.outputs, buffers.inputs)
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        route = self.exchange.route.reversed([i for i, wanted in enumerate(self.problem.wanted) if wanted])
-        return self._move(route, buffers, buffers.doutputs, buffers.dinputs, not isinstance(self.op, Start))
+        mail = self.back(buffers.scratch["mail"])
+        return mail.send(buffers.doutputs) + mail.receive(
+            buffers.dinputs, buffers.doutputs, buffers.accumulate
+        )
 
-    def _move(
-        self, route: Route, buffers: Buffers, arrays: Sequence[Any], results: Sequence[Any], first_half: bool
-    ) -> list[Call]:
-        halved, in_flight = isinstance(self.op, Half), self.comm.endpoint.in_flight
-        buffer = (results if first_half else arrays)[0] if halved else buffers.scratch["mail"]
-        mail = Mail(route, self.comm.rank, buffer, self.backend)
-        travels, calls = bool(mail.outbox or mail.inbox), []
-        if first_half or not halved:
-            calls += mail.pack(arrays)
-            transfer: Plan = self.comm.plan_exchange(mail.outbox, mail.inbox, self.exchange.purpose)
-            calls += [on_host(lambda: in_flight.update({self.exchange: transfer.start()}))] * travels
-        if not first_half or not halved:
-            calls += [on_host(lambda: in_flight.pop(self.exchange).wait())] * travels
-            calls += mail.unpack(results, arrays, buffers.accumulate)
-        return calls
+
+class Starting(Exchange):
+    name = "start"
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return self.out(buffers.outputs[0]).send(buffers.inputs)
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        return self.back(buffers.doutputs[0]).receive(buffers.dinputs, accumulate=buffers.accumulate)
+
+
+class Waiting(Exchange):
+    name = "wait"
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return self.out(buffers.inputs[0]).receive(buffers.outputs)
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        return self.back(buffers.dinputs[0]).send(buffers.doutputs)
 
 
 class Zeros(Kernel):
@@ -183,6 +199,7 @@ class Stack(Copy):
         return x, y[0, position]
 
 
+EXCHANGES: dict[type, type[Exchange]] = {Redistribute: Exchange, Start: Starting, Wait: Waiting}
 KERNELS: dict[type, Any] = {
     Idle: Zeros,
     AddBorders: Borders,

@@ -20,7 +20,8 @@ class Piece(NamedTuple):
     peer: int
     array: int
     box: Box
-    source: int  # the input that it is part of, on whichever rank
+    source: int  # the input and the output that it is part of, on whichever rank
+    target: int
 
     def of(self, arrays: Sequence[Any]) -> Array:
         return arrays[self.array][region(self.box)]
@@ -87,9 +88,9 @@ class Redistribute(Op):
             for t, target in enumerate(self.targets):
                 for s, source in enumerate(self.sources):
                     if (box := intersect(source.boxes[me], target.boxes[peer])) and source.supplies(me, peer):
-                        route.sends.append(Piece(peer, s, relative(box, source.box(me)), s))
+                        route.sends.append(Piece(peer, s, relative(box, source.box(me)), s, t))
                     if (box := intersect(source.boxes[peer], target.boxes[me])) and source.supplies(peer, me):
-                        route.receives.append(Piece(peer, t, relative(box, target.box(me)), s))
+                        route.receives.append(Piece(peer, t, relative(box, target.box(me)), s, t))
         return route
 
     def messages(self, backward: bool = False) -> dict[int, int]:
@@ -121,7 +122,8 @@ class Redistribute(Op):
 class Half(Op):
     """``exchange`` in two steps, with the mail as the tensor between them, so that other work can go there.
 
-    Only a schedule can run these. In backward they swap roles: ``Wait`` starts, and ``Start`` waits.
+    It suits halos, of which no rank sends any to itself. Only a schedule can run these.
+    In backward they swap roles: ``Wait`` starts, and ``Start`` waits.
     """
 
     exchange: Redistribute

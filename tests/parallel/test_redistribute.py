@@ -31,7 +31,7 @@ PATTERNS = {
     "allreduce": ((TERMS,), (COPIES,)),
     "from copies": ((Partition.copies(SHAPE, [0, 2], SIZE),), (TILES,)),
     "with a gap": ((TILES.only(lambda rank: rank),), (SAMPLES,)),
-    "several": ((SAMPLES, ROOT), (TILES, HALOS)),
+    "several": ((SAMPLES, ROOT), (TILES, HALOS, TILES)),
 }
 
 
