@@ -34,7 +34,10 @@ class _RoundedState(Recurrent):
         return (to_bfloat16(hidden), *rest), gates
 
 
-ROUNDED_CELLS = {cell: type(cell.__name__, (_RoundedState, cell), {}) for cell in (RNN, GRU, LSTM)}
+#: Each cell's subclass that does so.
+ROUNDED_CELLS: dict[type, type] = {
+    cell: type(cell.__name__, (_RoundedState, cell), {}) for cell in (RNN, GRU, LSTM)
+}
 PRODUCTS = (Convolution, Deconvolution, FullyConnected, ChannelwiseFullyConnected, *ROUNDED_CELLS)
 
 

@@ -106,6 +106,12 @@ def test_native_handles_stay_bounded_as_lengths_change():
     assert max(live[700:]) <= max(live[:700])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64"])
+def test_lengths_may_have_any_integer_type(dtype):
+    case = stack("lengths", lb.ops.GRU(), (2, 3, 2), 2, lengths=np.array([1, 3], dtype))
+    assert lb.compare(case.op, *case.draw("float32"), backend="onednn").passed
+
+
 def test_a_vanishing_gradient_stops_short_of_subnormal_numbers(onednn):
     x, matrices, biases = np.ones((1, 200, 1), np.float32), [[[1.0]], [[0.5]]], [[0.0], [0.0]]
     twin = Twin(lb.ops.RNN(nonlinearity="relu"), onednn)

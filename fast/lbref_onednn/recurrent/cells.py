@@ -195,7 +195,7 @@ INPUT, FORGET, OUTPUT = 0, 1, 3  # both cells have their CANDIDATE third
 
 @helper
 def lstm_step(gates: Array, cell: Array, hidden: Array, units: range, bounds: Any) -> None:
-    """The four sums become gates, and the states move on: in two loops, as a CPU overlaps only short turns."""
+    """The four sums become gates, and the states move on: in two loops; a CPU overlaps only short turns."""
     for i in range(len(gates)):
         for u in units:
             for gate in INPUT, FORGET, OUTPUT:

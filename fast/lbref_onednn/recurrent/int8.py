@@ -21,7 +21,7 @@ from .instructions import VNNI, vectors
 from .rows import Rows
 from .scan import HH_BIAS, HH_MATRIX, IH_BIAS, IH_MATRIX, LENGTHS, STATES, RowKernel, X, at, table
 from .strips import pack, strips_for
-from .team import join, launch, multiply, now, share, wait
+from .team import SPACED, join, launch, multiply, now, share, wait
 
 CODE, WEIGHT = (np.uint8, np.int8) if VNNI else (np.int16, np.int16)
 PER_WORD = 4 if VNNI else 2
@@ -108,9 +108,9 @@ class Int8Scan(RowKernel):
         self.forward_scratch |= {
             "x": table(self.capacity, self.features, dtype=CODE),
             "before": table(self.kept, self.size, dtype=CODE),
-            "from_x": table(self.batch if self.by_steps else self.capacity, 4, self.size, dtype=np.int32),
-            "from_h": table(self.batch, 4, self.size, dtype=np.int32),
-            "gates": table(self.batch, 4, self.size),
+            "from_x": table(self.summed, 4, self.size, dtype=np.int32),
+            "from_h": table(SPACED * self.batch, 4, self.size, dtype=np.int32),
+            "gates": table(SPACED * self.batch, 4, self.size),
         }
 
     def strips(self, buffers: Buffers, position: int, coding: Coding) -> tuple[Array, list[Call]]:

@@ -93,11 +93,11 @@ def _arrange(
     for t in range(steps + 1):
         starts[t] = 0
     for n in range(len(samples)):
-        for t in range(min(np.int64(lengths[n]), steps)):
+        for t in range(np.int64(lengths[n])):
             starts[t] += 1
     # A counting sort: starts[t] samples are longer than t, so that is the first rank for length t.
     for n in range(len(samples)):
-        length = min(max(np.int64(lengths[n]), 0), steps)
+        length = np.int64(lengths[n])
         samples[starts[length]], work[starts[length] + 1] = n, length
         starts[length] += 1
     # Now starts[t + 1] samples are longer than t.

@@ -16,7 +16,7 @@ from ..twins import require_float32, twins
 from . import cells
 from .rows import Rows
 from .strips import pack, padded, strips_for
-from .team import by_steps, launch
+from .team import SPACED, by_steps, launch
 
 X, IH_MATRIX, HH_MATRIX, IH_BIAS, HH_BIAS, HIDDEN, LENGTHS, CELL, PROJECTION = range(9)
 #: The input that starts each state. Its final value is the next output after y.
@@ -38,9 +38,9 @@ def table(*shape: int, dtype: Any = np.float32) -> Spec:
     return Spec((*shape[:-1], padded(shape[-1])), dtype)
 
 
-def at(tensors: Any, position: int | None) -> Any:
+def at(tensors: Any, position: int) -> Any:
     """None for an optional input that was left off the end."""
-    return tensors[position] if position is not None and position < len(tensors) else None
+    return tensors[position] if position < len(tensors) else None
 
 
 class RowKernel(Kernel):
@@ -56,11 +56,13 @@ class RowKernel(Kernel):
         self.kept = self.capacity if problem.training else min(2 * self.batch, self.capacity)
         self.size, self.width = self.outputs[-1].shape[1], self.outputs[1].shape[1]
         self.states = {name: table(*spec.shape) for name, spec in zip(STATES, self.outputs[1:])}
-        self.by_steps = by_steps(
-            self.batch, prod(self.inputs[IH_MATRIX].shape) + prod(self.inputs[HH_MATRIX].shape)
-        )
+        weights = self.inputs[IH_MATRIX].size + self.inputs[HH_MATRIX].size
+        self.by_steps = by_steps(self.batch, weights)
+        #: How many rows the input's share of the gates needs.
+        self.summed = SPACED * self.batch if self.by_steps and not problem.training else self.capacity
 
     def take_input(self, rows: Rows, arrays: Arrays, x: Array, gates: Array) -> list[Call]:
+        """Bring x into rows, and multiply it for all steps at once unless the loop will."""
         gather = rows.gather(arrays["x"], x)
         return [gather] if self.by_steps else [gather, rows.product(gates, arrays["x"], arrays["input"])]
 
@@ -93,11 +95,7 @@ class Scan(RowKernel):
         self.blocks = {"input": Block(IH_MATRIX, IH_BIAS), "recurrent": Block(HH_MATRIX, HH_BIAS)}
         self.saved = Rows.specs(self.batch, self.steps) | {
             "x": table(self.capacity, self.features),
-            "gates": table(
-                self.batch if self.by_steps and not problem.training else self.capacity,
-                self.op.num_gates,
-                self.size,
-            ),
+            "gates": table(self.summed, self.op.num_gates, self.size),
             "before": table(self.kept, self.width),
         }
         self.setting = self.declare()
@@ -158,9 +156,8 @@ class Scan(RowKernel):
 
     def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
         weights = [arrays[name] for name in self.blocks if name != "input"]
-        ends = cells.Sequence(
-            sequence.reshape(-1, self.width), rows.places, type(self.op) in ROUNDED_CELLS.values()
-        )
+        bfloat16 = type(self.op) in ROUNDED_CELLS.values()
+        ends = cells.Sequence(sequence.reshape(-1, self.width), rows.places, bfloat16)
         return launch(scan, rows, self.size, weights, self.tape(self.Tape, arrays), ends, self.setting)
 
     def backward(self, buffers: Buffers) -> list[Call]:
@@ -169,9 +166,8 @@ class Scan(RowKernel):
         calls = [] if self.problem.seeded[0] else self.backend.fill(arrays["dy"], 0)
         for name, block in self.blocks.items():
             if name != "input" or dx is not None:
-                calls.append(
-                    pack(arrays[name], self.part(block, buffers.inputs[block.matrix]).transpose(2, 3, 0, 1))
-                )
+                matrix = self.part(block, buffers.inputs[block.matrix])
+                calls.append(pack(arrays[name], matrix.transpose(2, 3, 0, 1)))
         for name, given in zip(self.states, buffers.doutputs[1:]):
             calls += self.enter(rows, arrays[name], given)
         calls += [

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from lbref import ops
 from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
@@ -17,6 +16,7 @@ from lbref.ops import Array
 from lbref.ops.bfloat16 import ROUNDED_CELLS
 
 from .. import native
+from ..narrow import bfloat16
 from ..primitive import Layout, Primitive, free, primitive, reorder
 from ..twins import require_float32, twins
 from .scan import CELL, HH_BIAS, HH_MATRIX, HIDDEN, IH_BIAS, IH_MATRIX, LENGTHS, PROJECTION, X, at
@@ -24,16 +24,21 @@ from .scan import CELL, HH_BIAS, HH_MATRIX, HIDDEN, IH_BIAS, IH_MATRIX, LENGTHS,
 MATRICES = {"weights_layer": IH_MATRIX, "weights_iter": HH_MATRIX}
 #: The inputs of a layer that each of oneDNN's tensors is gathered from.
 SOURCES = {
-    name: (position,) for name, position in {**MATRICES, "src_iter": HIDDEN, "src_iter_c": CELL}.items()
+    "weights_layer": [IH_MATRIX],
+    "weights_iter": [HH_MATRIX],
+    "bias": [IH_BIAS, HH_BIAS],
+    "src_iter": [HIDDEN],
+    "src_iter_c": [CELL],
 }
-SOURCES["bias"] = IH_BIAS, HH_BIAS
 FINALS = "dst_iter", "dst_iter_c"
 #: Every tensor that the LSTM's constructor takes, in order. The other cells leave out the optional ones.
 SIGNATURE = (
     *("src_layer", "src_iter", "src_iter_c", "weights_layer", "weights_iter", "peephole", "projection"),
     *("bias", "dst_layer", "dst_iter", "dst_iter_c"),
 )
+#: Those that are bfloat16 in mixed precision.
 FACTORS = "src_layer", "src_iter", "weights_layer", "weights_iter", "dst_layer", "dst_iter"
+#: From this many entries in a state, bfloat16 products outweigh the conversions around them.
 LARGE_STATE = 32 * 256
 
 
@@ -48,12 +53,12 @@ class Stack(Kernel):
         self.inputs = [spec and spec.ordered() for spec in self.inputs]
         self.check(self.chain.split(self.inputs))
         self.lstm, self.gru = isinstance(self.cell, ops.LSTM), isinstance(self.cell, ops.GRU)
-        self.linear = self.gru and self.cell.linear_before_reset
+        self.linear = getattr(self.cell, "linear_before_reset", False)
         self.kind = (
             "lstm" if self.lstm else "lbr_gru" if self.linear else "gru" if self.gru else "vanilla_rnn"
         )
         layers = len(self.chain.ops)
-        self.name = self.kind + f", {layers} layers" * (layers > 1) + " in bfloat16" * (factors is bfloat16)
+        self.name = self.kind + f", {layers} layers" * (layers > 1) + " in bfloat16" * (factors != np.float32)
         self.plain = self.describe(layers)
         self.ahead, self.back = self.plan(factors)
         self.needs_inputs, self.needs_outputs = [X], [0]
@@ -89,11 +94,8 @@ class Stack(Kernel):
 
     def describe(self, layers: int) -> dict[str, Spec]:
         """The staged tensors. Their axes are time, batch, channels, or layers, directions, and the rest."""
-        (batch, steps, features), size, gates = (
-            self.inputs[X].shape,
-            self.outputs[0].shape[2],
-            self.cell.num_gates,
-        )
+        batch, steps, features = self.inputs[X].shape
+        size, gates = self.outputs[0].shape[2], self.cell.num_gates
         state = Spec((layers, 1, batch, size), np.float32)
         specs = {
             "src_layer": Spec((steps, batch, features), np.float32, (1, 0, 2)),
@@ -210,9 +212,8 @@ class Stack(Kernel):
         for name in (name for name in SOURCES if name in self.plain):
             calls += self.convert(self.back, f"diff_{name}", arrays, False)
             for position, part, gradient in self.pairs(name, arrays[f"diff_{name}"], buffers.dinputs):
-                calls += (self.backend.add if position in buffers.accumulate else self.backend.copy)(
-                    gradient, part
-                )
+                move = self.backend.add if position in buffers.accumulate else self.backend.copy
+                calls += move(gradient, part)
         return calls
 
 
@@ -231,7 +232,7 @@ def in_bfloat16(problem: Problem, backend: Any) -> Stack:
     batch, _, size = problem.outputs[0].shape
     if not native.has_isa("avx512_bf16") or not (backend.rnn_primitives or batch * size >= LARGE_STATE):
         raise Unsupported("bfloat16 instructions are missing, or would not pay")
-    return Stack(problem, backend, bfloat16)
+    return Stack(problem, backend, bfloat16())
 
 
 for _cell, _rounded in ROUNDED_CELLS.items():

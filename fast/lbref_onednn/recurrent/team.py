@@ -26,6 +26,9 @@ TASKS = 1 << 30
 CACHED_WEIGHTS, FEW_WEIGHTS = 1 << 17, 1 << 15
 #: With this many samples, a thread takes longer to multiply by a weight than to fetch it from further away.
 ENOUGH_SAMPLES = 2 * LANES
+#: Scratch for one step has so many rows per sample. A core fetches ahead of where it writes, and without gaps
+#: between the threads' rows it would keep taking its neighbour's away.
+SPACED = 3
 
 
 def by_steps(batch: int, weights: int) -> bool:
@@ -86,9 +89,13 @@ def share(me: Member, array: Array) -> range:
 
 @helper
 def _rows(me: Member, t: int, array: Array) -> tuple[Array]:
-    """The array has rows for all steps, or for two that take turns, or for one, as a state does."""
     running = me.starts[t + 1] - me.starts[t] if t < me.steps else 0
-    top = me.starts[t] if len(array) == me.steps * me.batch else t % 2 * (len(array) - me.batch)
+    if len(array) == me.steps * me.batch:  # rows for every step
+        top = me.starts[t]
+    elif len(array) == SPACED * me.batch:
+        top = (SPACED - 1) * me.first
+    else:  # for two steps that take turns, or for one, as a state has
+        top = t % 2 * (len(array) - me.batch)
     return (array[top + me.first : top + min(me.last, running)],)
 
 
