@@ -38,7 +38,9 @@ def _channels(shape: Geometry, role: str) -> tuple[int, int]:
 
 def direct_cycles(shape: Geometry, role: str) -> float:
     depth, columns = _channels(shape, role)
-    product = product_cycles(shape.batch * prod(shape.window.outputs), depth * shape.window.size, columns)
+    # The adjoint also multiplies the zeros around dy, but for each position only the taps of its phase.
+    windows = prod(-(-a.inputs // a.stride) if role == "adjoint" else a.outputs for a in shape.window)
+    product = product_cycles(shape.batch * windows, depth * shape.window.size, columns)
     return (shape.groups * product + shape.kernel.size / LANES * READ) * (1.1 if role == "gradient" else 0.95)
 
 
