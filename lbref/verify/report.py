@@ -5,12 +5,12 @@ import platform
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import __version__
 from ..ops import Array, Shape
 from ..viz.errors import error_figure
 from . import render
@@ -128,7 +128,7 @@ class Result:
 
     def environment(self) -> dict[str, str]:
         """The versions and the device."""
-        software = {"lbref": version("lbref"), "numpy": np.__version__, "python": platform.python_version()}
+        software = {"lbref": __version__, "numpy": np.__version__, "python": platform.python_version()}
         return software | {"platform": platform.platform(), "device": "cpu"} | self.about
 
     def save(self, path: str | Path) -> None:
