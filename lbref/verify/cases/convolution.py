@@ -89,7 +89,7 @@ for name, (x, filters, padding) in TILED.items():
         ]
 
 # The other geometries that have fast algorithms, each with enough work to be worth one.
-for name, x, filters, size, settings in [
+MORE_TILED: list[tuple[str, Shape, int, Shape, dict[str, Any]]] = [
     ("tiles in 1-d", (4, 32, 61), 32, (5,), {"padding": 2}),
     ("tiles of 5x5", (2, 16, 15, 16), 32, (5, 5), {"padding": 2}),
     ("strided tiles", (2, 48, 16, 15), 64, (4, 4), {"stride": 2, "padding": 1}),
@@ -97,7 +97,8 @@ for name, x, filters, size, settings in [
     ("tiles in groups", (2, 64, 12, 11), 64, (3, 3), {"groups": 2, "padding": 1}),
     ("many tiles", (3, 16, 40, 39), 32, (3, 3), {"padding": 1}),
     ("depthwise 3-d", (2, 24, 4, 5, 6), 24, (3, 3, 3), {"groups": 24, "padding": 1, "stride": (1, 1, 2)}),
-]:
+]
+for name, x, filters, size, settings in MORE_TILED:
     groups = settings.get("groups", 1)
     CASES += [
         Case(name, Convolution(**settings), x, weight(filters, x[1] // groups, *size), (filters,)),
