@@ -13,10 +13,13 @@ from .layers.base import as_strategy
 from .ops import Array
 from .ops.base import require, require_count
 from .schedule import Engine, Frame, Gradients, MemoryPlan, Placement, Request, Run, Schedule, Weights
-from .schedule.describe import describe, likely_shapes, profile
+from .schedule.describe import boxes, describe, likely_shapes, profile
 from .schedule.request import check_shapes, sample_count
+from .schedule.stepper import stepper
 from .training import SGD, History, Optimizer, loop
+from .viz.graph import plot_graph
 from .viz.style import Table
+from .viz.widgets import Explorer
 
 Which = str | Layer  # a layer, or its name
 
@@ -243,6 +246,10 @@ class Model:
         """Advance a run one layer at a time, forward and then backward: ``next(steps)`` gives a ``Frame``."""
         return Run(self.engine, batch).steps(error_signals)
 
+    def stepper(self, batch: Any, start: str | None = None) -> Explorer:
+        """The same steps as pictures, with a slider in Jupyter. It begins at ``start``: "conv1, backward"."""
+        return stepper(Run(self.engine, batch), start)
+
     def schedule(self, batch: Any = None, training: bool | None = None) -> Schedule:
         """What ``train_step`` or ``predict`` replays for a batch; by default, for one like the last."""
         request = self._request(training)
@@ -256,6 +263,10 @@ class Model:
     def describe(self, batch: Any = None, training: bool | None = None) -> Table:
         """Each layer with its dims and the kernels behind it, as text that Jupyter shows as a table."""
         return describe(self.engine, self.schedule(batch, training))
+
+    def plot(self, batch: Any = None, training: bool | None = None) -> Any:
+        """What ``describe`` says, as a figure of the graph."""
+        return plot_graph(boxes(self.engine, self.schedule(batch, training).tasks))
 
     def memory_plan(self, batch: Any = None, training: bool | None = None) -> MemoryPlan:
         return self.schedule(batch, training).memory

@@ -3,6 +3,7 @@
 import difflib
 import secrets
 import traceback
+import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
@@ -154,3 +155,12 @@ def normal(rng: Rng, *shapes: tuple[int, ...]) -> list[Any]:
 
 def sizes(rng: Rng, count: int, least: int = 2, most: int = 6) -> list[int]:
     return rng.integers(least, most + 1, count).tolist()
+
+
+def with_peak_memory(call: Callable[[], Any]) -> tuple[Any, int]:
+    """What ``call`` returns, and the most bytes that it had allocated at once."""
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

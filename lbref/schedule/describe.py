@@ -3,19 +3,20 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import prod
 
 from ..backend import Call
 from ..layers import Part
 from ..layers.base import fill, format_dims
 from ..ops import Shape
+from ..viz.graph import Box
 from ..viz.style import Table
 from .engine import Engine
 from .execution import Execution
 from .request import Request
 from .schedule import Schedule, lower_request
-from .steps import BACKWARD, FORWARD, UPDATE
+from .steps import BACKWARD, FORWARD, UPDATE, Task
 
 
 def likely_shapes(engine: Engine, request: Request) -> dict[str, Shape]:
@@ -33,21 +34,33 @@ def likely_shapes(engine: Engine, request: Request) -> dict[str, Shape]:
     return shapes
 
 
-def describe(engine: Engine, schedule: Schedule) -> Table:
-    network, kernels = engine.network, defaultdict(list)
-    for task in schedule.tasks:
+def boxes(engine: Engine, tasks: Iterable[Task] = ()) -> list[Box]:
+    """What the table and the picture say of each layer, but for a layer's parts that nothing reads."""
+    network, own = engine.network, defaultdict(list)
+    for task in tasks:
         for name in task.layers:
-            kernels[name].append(task.kernel.label)
+            own[name].append(task)
     used = {parent for layer in network.names for parent in layer.parents} | {*network.outputs}
-    rows = []
-    for name, layer in network.layers.items():
-        if layer in used or not isinstance(layer, Part):
-            size = sum(prod(weight.shape) for weight in layer.weights.values() if weight.trainable)
-            kind = type(layer).__name__ + " (frozen)" * (name in engine.frozen)
-            parents = ", ".join(map(network.name, layer.parents))
-            labels = ", ".join(dict.fromkeys(kernels[name]))
-            split = [engine.placement.strategy_of(name)] if engine.placement.size > 1 else []
-            rows.append((name, kind, parents, format_dims(layer.dims), size or None, labels, *split))
+    return [
+        Box(
+            name,
+            type(layer).__name__ + " (frozen)" * (name in engine.frozen),
+            list(map(network.name, layer.parents)),
+            format_dims(layer.dims),
+            sum(prod(weight.shape) for weight in layer.weights.values() if weight.trainable),
+            ", ".join(dict.fromkeys(task.kernel.label for task in own[name])),
+            [task.layers for task in own[name][-1:]],
+        )
+        for name, layer in network.layers.items()
+        if layer in used or not isinstance(layer, Part)
+    ]
+
+
+def describe(engine: Engine, schedule: Schedule) -> Table:
+    network, rows = engine.network, []
+    for name, kind, parents, dims, size, kernels, _ in boxes(engine, schedule.tasks):
+        split = [engine.placement.strategy_of(name)] if engine.placement.size > 1 else []
+        rows.append((name, kind, ", ".join(parents), dims, size or None, kernels, *split))
     header = ("layer", "type", "parents", "dims", "parameters", "kernels", "strategy")[: len(rows[0])]
     total = sum(prod(weight.shape) for weight in network.weights.values() if weight.trainable)
     mode = "training" if schedule.request.training else "inference"

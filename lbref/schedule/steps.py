@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..backend import Call, Kernel, Spec
+from ..backend.base import op_types
 from ..layers import Node
 
 if TYPE_CHECKING:
@@ -60,4 +61,6 @@ class Step:
         reads, writes = (
             [str(s) for s in slots if s.role not in (SAVED, SCRATCH)] for slots in (self.reads, self.writes)
         )
-        return f"{self.phase:8} {', '.join(writes)} = {self.label}({', '.join(reads)})"
+        ops = "+".join(kind.__name__ for kind in op_types(self.task.node.op)) if self.task else ""
+        call = f"{ops or self.label}({', '.join(reads)})" + f"  [{self.label}]" * bool(ops)
+        return f"{self.phase:8} {', '.join(writes)} = {call}"

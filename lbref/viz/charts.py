@@ -1,11 +1,12 @@
 """Plain charts: lines, bars and small images."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
-from .style import DIVERGING, SEQUENTIAL, figure, literal
+from .style import DIVERGING, GREY, SEQUENTIAL, figure, literal
 
 Series = Mapping[str, Any]
 
@@ -13,8 +14,9 @@ Series = Mapping[str, Any]
 def lines(x: Any, series: Series, xlabel: str, ylabel: str, log: str = "") -> Any:
     """One line for each series. ``log`` names the logarithmic axes: "x", "y" or "xy"."""
     drawing, panel = figure(size=(7.2, 3.1))
-    for name, y in series.items():
-        panel.plot(x, y, marker="." if len(x) < 25 else "", label=literal(name))
+    # Dashes let a line show through another that lies on top of it.
+    for dashes, (name, y) in zip(cycle(["-", "--", "-.", ":"]), series.items()):
+        panel.plot(x, y, linestyle=dashes, marker="." if len(x) < 25 else "", label=literal(name))
     panel.set(xlabel=literal(xlabel), ylabel=literal(ylabel), **{f"{axis}scale": "log" for axis in log})
     if "x" not in log and np.asarray(x).dtype.kind == "i":
         panel.xaxis.get_major_locator().set_params(integer=True)
@@ -39,6 +41,25 @@ def images(matrices: Series, xlabel: str = "column", ylabel: str = "row") -> Any
     for panel, (name, matrix) in zip(axes[0], matrices.items()):
         heat_map(panel, name, matrix, aspect="equal").set(xlabel=xlabel)
     axes[0, 0].set(ylabel=ylabel)
+    return drawing
+
+
+def numbers(matrices: Series) -> Any:
+    """Small matrices side by side, with every entry written out."""
+    shapes = np.array([np.shape(matrix) for matrix in matrices.values()])
+    size = (0.33 * shapes[:, 1].sum() + 0.5 * len(shapes), 0.33 * shapes[:, 0].max() + 0.5)
+    drawing, axes = figure(1, len(shapes), size, squeeze=False, width_ratios=shapes[:, 1])
+    for panel, (name, matrix) in zip(axes[0], matrices.items()):
+        top = 1.8 * np.abs(matrix).max(initial=1)  # pale enough for black figures
+        panel.pcolormesh(matrix, cmap=DIVERGING, vmin=-top, vmax=top, edgecolors="white")
+        for (row, column), value in np.ndenumerate(matrix):
+            colour = "black" if value else GREY
+            panel.text(
+                column + 0.5, row + 0.5, f"{value:.3g}", ha="center", va="center", color=colour, size=9
+            )
+        panel.set(aspect="equal", anchor="N", ylim=(len(matrix), 0))
+        panel.set_title(literal(name), fontsize="medium")
+        panel.set_axis_off()
     return drawing
 
 

@@ -36,7 +36,7 @@ def error_map(axes: Any, name: str, got: np.ndarray, expected: np.ndarray, bound
         share = np.where(same, 0, np.abs(np.subtract(got, expected, dtype=np.float64)) / bound)
     share = np.nan_to_num(share, nan=np.inf).clip(1e-3, 1e3)
     tiled = share.ndim > 3
-    image = _tiles(share) if tiled else share.reshape(-1, share.shape[-1] if share.ndim else 1)
+    image = tiles(share) if tiled else share.reshape(-1, share.shape[-1] if share.ndim else 1)
     shown = axes.imshow(
         _reduced(image),
         cmap=colormaps["coolwarm"].with_extremes(bad="white"),
@@ -56,7 +56,7 @@ def error_map(axes: Any, name: str, got: np.ndarray, expected: np.ndarray, bound
         axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
-def _tiles(values: np.ndarray) -> np.ndarray:
+def tiles(values: np.ndarray) -> np.ndarray:
     """The last two axes as small images, in a grid with gaps between them."""
     count = prod(values.shape[:-2])
     columns = count // len(values) if 1 < len(values) <= 8 and count <= 64 else ceil(sqrt(count))
