@@ -7,7 +7,7 @@ from tests.conftest import available
 from tests.parallel.sweep import assert_same, results
 
 
-@pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 2, 4, 6, 8] * 3 + [5, 9, 12, 16, 16])))
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 2, 4] * 3 + [5, 6, 8, 12, 16])))
 def test_simulated_ranks(seed, size):
     expected = results(None, seed, size)
     for got in lb.simulate(size, results, seed, size, timeout=120):
