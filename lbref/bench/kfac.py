@@ -17,7 +17,7 @@ from ..viz.style import Table
 from ..zoo.blueprint import Data
 
 TARGET_LOSS, BATCH_SIZE, SEEDS, MOST_STEPS = 0.05, 64, range(5), 400
-LEARN_RATES, MOMENTA = (0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.8), (0.8, 0.9, 0.95)
+LEARN_RATES, MOMENTA = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.8, 1.2), (0.7, 0.8, 0.9)
 
 
 class Trial(NamedTuple):

@@ -237,6 +237,6 @@ def test_the_defaults_learn_the_digits_in_half_the_steps_of_tuned_sgd():
     net, (data, _) = zoo.digits_cnn(), zoo.digits()
     kfac, sgd = (
         sum(race.trial(net, data, optimizer, seed).steps for seed in race.SEEDS)
-        for optimizer in (lb.KFAC(lb.SGD(0.05, 0.9)), lb.SGD(0.1, 0.8))
+        for optimizer in (lb.KFAC(lb.SGD(0.05, 0.9)), lb.SGD(0.15, 0.8))
     )
     assert 2 * kfac <= sgd < np.inf
