@@ -62,7 +62,7 @@ def reduced(workload: Workload, needs: tuple[str, ...], track: Track, name: str)
         partial(contenders.lbref, w, track.settings.backend)
         for w in (workload, replace(workload, precision=None))
     )
-    field = dict([(OURS, ours), ("float32", full), *peers(workload, track.settings)])
+    field: dict[str, Contender] = dict([(OURS, ours), ("float32", full), *peers(workload, track.settings)])
     return track.race(name, field, workload.precision).split(workload.targets)
 
 
