@@ -7,11 +7,11 @@ from threadpoolctl import threadpool_limits
 import lbref as lb
 from lbref.backend import Twin
 from lbref.backend.foreign import Handle
-from lbref.ops.base import as_tuple
 from lbref.ops.int8 import Int8LSTM
 from lbref.verify.cases.precision import int8
 from lbref.verify.cases.recurrent import stack
 from tests.conftest import available
+from tests.networks import assert_same
 
 
 @pytest.fixture(autouse=True)
@@ -36,26 +36,34 @@ def test_every_height_of_tile(batch):
         stack("one sample", lb.ops.GRU(), (1, 5, 9), 300),
         stack("ragged", lb.ops.GRU(reverse=True), (7, 6, 9), 300, lengths=[6, 0, 3, 1, 6, 2, 5]),
         stack("reset first", lb.ops.GRU(linear_before_reset=False), (3, 5, 9), 300),
-        stack("many samples", lb.ops.LSTM(), (70, 4, 9), 40, lengths=[1, 4] * 35),
+        stack("many samples", lb.ops.LSTM(), (70, 4, 9), 40, lengths=[1, 4, 0, 3, 4] * 14),
+        stack("one step", lb.ops.GRU(), (120, 1, 9), 40, lengths=[0, 1, 1] * 40),
+        stack("few are long", lb.ops.RNN(), (40, 3, 9), 70, lengths=[0] * 38 + [3, 1]),
+        int8("many samples", Int8LSTM(u8_output=True), (30, 5, 9), 40),
         stack("projection", lb.ops.LSTM(), (2, 5, 9), 330, projection=130),
         stack("plain", lb.ops.RNN(), (2, 5, 9), 400),
         int8("ragged", Int8LSTM(), (3, 5, 9), 400, lengths=[2, 5, 4]),
     ],
     ids=repr,
 )
-def test_any_number_of_threads_gives_the_same_bits(onednn, case, rng):
-    inputs, results = case.draw("float32"), []
-    dys = [rng.normal(size=y.shape) for y in case.op.forward(*inputs)[0]]
-    for threads in 1, 2, 3, 4:
-        with threadpool_limits(threads):
-            assert onednn.about()["threads"] == str(threads)
+@pytest.mark.parametrize("threads", [2, 3, 5])
+def test_any_number_of_threads(onednn, case, threads):
+    inputs = case.draw("float32")
+    with threadpool_limits(1):
+        alone, _ = Twin(case.op, onednn, training=False).forward(*inputs)
+    with threadpool_limits(threads):
+        assert onednn.about()["threads"] == str(threads)
+        if case.training:
             twin = Twin(case.op, onednn)
-            outputs, saved = twin.forward(*inputs)
-            inference, _ = Twin(case.op, onednn, training=False).forward(*inputs)
-            results.append(
-                [*outputs, *inference, *as_tuple(twin.backward(saved, *dys) if case.training else ())]
-            )
-        np.testing.assert_equal(results[-1], results[0])
+            got = twin.backward(twin.forward(*inputs)[1], *alone)
+            exact = case.op.backward(case.op.forward(*case.draw())[1], *alone)
+            pairs = [(a, b) for a, b in zip(got, exact) if a is not None]
+            assert_same(*[{str(i): dx for i, dx in enumerate(side)} for side in zip(*pairs)], 1e-5)
+        together, binding = Twin(case.op, onednn, training=False).forward(*inputs)
+    np.testing.assert_equal(together, alone)
+    for others in 1, 4:  # than it was planned for
+        with threadpool_limits(others):
+            np.testing.assert_equal(binding.forward(), alone)
 
 
 @pytest.mark.parametrize(

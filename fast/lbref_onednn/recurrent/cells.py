@@ -32,18 +32,28 @@ def take_input(me: Member, t: int, out: Array, tape: Any) -> None:
 
 
 @helper
-def _hand_on(me: Member, t: int, hidden: Array, tape: Any, y: Sequence) -> None:
-    """Give the new hidden states to the output, and to the next step of the samples that have one."""
-    after, places, units = now(me, t + 1, tape.before), now(me, t, y.places), share(me, hidden)
+def _copy(target: Array, source: Array, units: range) -> None:
+    for i in range(len(target)):
+        for u in units:
+            target[i, u] = source[i, u]
+
+
+@helper
+def _begin(me: Member, t: int, gates: Array, before: Array, hidden: Array, tape: Any) -> None:
+    """Keep the state that a step starts from. Each thread reads all of it, while it writes the next."""
+    _copy(before, hidden, share(me, hidden))
+    take_input(me, t, gates, tape)
+    wait(me)
+
+
+@helper
+def _put_y(me: Member, t: int, hidden: Array, y: Sequence) -> None:
+    places, units = now(me, t, y.places), share(me, hidden)
     for i in range(len(hidden)):
         for u in units:
-            h = hidden[i, u]
             if y.bfloat16:
-                h = hidden[i, u] = rounded(h)
-            store(y.values, (places[i], u * LANES), h, y.values.shape[1] - u * LANES)
-            if i < len(after):
-                after[i, u] = h
-    wait(me)
+                hidden[i, u] = rounded(hidden[i, u])
+            store(y.values, (places[i], u * LANES), hidden[i, u], y.values.shape[1] - u * LANES)
 
 
 @helper
@@ -75,21 +85,21 @@ class RNNTape(NamedTuple):
 def rnn_forward(start: int, stop: int, plan: Any, arrays: RNNTape, y: Sequence, relu: bool) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units = share(me, tape.gates)
-    for t in range(me.steps):
-        gates, hidden = now(me, t, tape.gates), now(me, t, tape.hidden)
-        take_input(me, t, gates, tape)
-        multiply(me, t, gates, now(me, t, tape.before), tape.recurrent, True)
+    for t in range(me.begin, me.end):
+        gates, before, hidden = now(me, t, tape.gates), now(me, t, tape.before), now(me, t, tape.hidden)
+        _begin(me, t, gates, before, hidden, tape)
+        multiply(me, t, gates, before, tape.recurrent, True)
         for i in range(len(gates)):
             for u in units:
                 gates[i, 0, u] = hidden[i, u] = maximum(gates[i, 0, u], 0.0) if relu else tanh(gates[i, 0, u])
-        _hand_on(me, t, hidden, tape, y)
+        _put_y(me, t, hidden, y)
 
 
 @loop
 def rnn_backward(start: int, stop: int, plan: Any, arrays: RNNTape, dy: Sequence, relu: bool) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units = share(me, tape.gates)
-    for t in range(me.steps - 1, -1, -1):
+    for t in range(me.end - 1, me.begin - 1, -1):
         gates, dhidden = now(me, t, tape.gates), now(me, t, tape.hidden)
         _add_dy(me, t, dhidden, dy)
         for i in range(len(gates)):
@@ -119,10 +129,10 @@ RESET, UPDATE, CANDIDATE = range(3)
 def gru_forward(start: int, stop: int, plan: Any, arrays: GRUTape, y: Sequence, linear: bool) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units = share(me, tape.gates)
-    for t in range(me.steps):
+    for t in range(me.begin, me.end):
         gates, before = now(me, t, tape.gates), now(me, t, tape.before)
         hidden, extra = now(me, t, tape.hidden), now(me, t, tape.extra)
-        take_input(me, t, gates, tape)
+        _begin(me, t, gates, before, hidden, tape)
         multiply(me, t, gates, before, tape.gating, True)
         for i in range(len(gates)):
             for u in units:
@@ -140,14 +150,14 @@ def gru_forward(start: int, stop: int, plan: Any, arrays: GRUTape, y: Sequence, 
                 reset, update, a = gates[i, RESET, u], gates[i, UPDATE, u], gates[i, CANDIDATE, u]
                 gates[i, CANDIDATE, u] = candidate = tanh(a + reset * extra[i, u] if linear else a)
                 hidden[i, u] = (1 - update) * candidate + update * before[i, u]
-        _hand_on(me, t, hidden, tape, y)
+        _put_y(me, t, hidden, y)
 
 
 @loop
 def gru_backward(start: int, stop: int, plan: Any, arrays: GRUTape, dy: Sequence, linear: bool) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units = share(me, tape.gates)
-    for t in range(me.steps - 1, -1, -1):
+    for t in range(me.end - 1, me.begin - 1, -1):
         gates, before = now(me, t, tape.gates), now(me, t, tape.before)
         dhidden, extra, dseen = now(me, t, tape.hidden), now(me, t, tape.extra), now(me, t, tape.dseen)
         _add_dy(me, t, dhidden, dy)
@@ -208,35 +218,28 @@ def lstm_step(gates: Array, cell: Array, hidden: Array, units: range, bounds: An
             hidden[i, u] = gates[i, OUTPUT, u] * tanh(new)
 
 
-@helper
-def _copy(target: Array, source: Array, units: range) -> None:
-    for i in range(len(target)):
-        for u in units:
-            target[i, u] = source[i, u]
-
-
 @loop
 def lstm_forward(start: int, stop: int, plan: Any, arrays: LSTMTape, y: Sequence, bounds: Any) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units, projects = share(me, tape.gates), len(tape.projection) > 0
-    for t in range(me.steps):
+    for t in range(me.begin, me.end):
         gates, hidden, cell = now(me, t, tape.gates), now(me, t, tape.hidden), now(me, t, tape.cell)
-        inner = now(me, t, tape.inner) if projects else hidden
-        take_input(me, t, gates, tape)
-        multiply(me, t, gates, now(me, t, tape.before), tape.recurrent, True)
+        before, inner = now(me, t, tape.before), now(me, t, tape.inner) if projects else hidden
+        _begin(me, t, gates, before, hidden, tape)
+        multiply(me, t, gates, before, tape.recurrent, True)
         _copy(now(me, t, tape.cells), cell, units)
         lstm_step(gates, cell, inner, units, bounds)
         if projects:
             wait(me)
             multiply(me, t, hidden, inner, tape.projection, False)
-        _hand_on(me, t, hidden, tape, y)
+        _put_y(me, t, hidden, y)
 
 
 @loop
 def lstm_backward(start: int, stop: int, plan: Any, arrays: LSTMTape, dy: Sequence, bounds: Any) -> None:
     me, tape, (low, high) = join(start, stop, plan), vectors(arrays), bounds
     units, projects = share(me, tape.gates), len(tape.projection) > 0
-    for t in range(me.steps - 1, -1, -1):
+    for t in range(me.end - 1, me.begin - 1, -1):
         gates, dhidden, dcell = now(me, t, tape.gates), now(me, t, tape.hidden), now(me, t, tape.cell)
         cell, dinner = now(me, t, tape.cells), now(me, t, tape.dinner) if projects else dhidden
         _add_dy(me, t, dhidden, dy)

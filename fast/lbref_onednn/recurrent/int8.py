@@ -21,7 +21,7 @@ from .instructions import VNNI, vectors
 from .rows import Rows
 from .scan import HH_BIAS, HH_MATRIX, IH_BIAS, IH_MATRIX, LENGTHS, STATES, RowKernel, X, at, table
 from .strips import pack, strips_for
-from .team import SPACED, join, launch, multiply, now, share, wait
+from .team import PASSING, join, multiply, now, share, wait
 
 CODE, WEIGHT = (np.uint8, np.int8) if VNNI else (np.int16, np.int16)
 PER_WORD = 4 if VNNI else 2
@@ -59,11 +59,15 @@ class Tape(NamedTuple):
 def _scan(start: int, stop: int, plan: Any, arrays: Tape, y: Sequence, coding: Any, bounds: Any) -> None:
     me, tape = join(start, stop, plan), vectors(arrays)
     units, affine = share(me, tape.gates), tape.affine
-    for t in range(me.steps):
+    for t in range(me.begin, me.end):
         from_x, from_h, gates = now(me, t, tape.from_x), now(me, t, tape.from_h), now(me, t, tape.gates)
-        hidden, after, places = now(me, t, tape.hidden), now(me, t + 1, tape.before), now(me, t, y.places)
+        hidden, before, places = now(me, t, tape.hidden), now(me, t, tape.before), now(me, t, y.places)
+        for i in range(len(gates)):
+            for u in units:
+                before[i, u] = vector(_encode(hidden[i, u], coding), CODE)
         take_input(me, t, from_x, tape)
-        multiply(me, t, from_h, now(me, t, tape.before), tape.recurrent, False)
+        wait(me)
+        multiply(me, t, from_h, before, tape.recurrent, False)
         for i in range(len(gates)):
             for g in range(4):
                 for u in units:
@@ -72,14 +76,11 @@ def _scan(start: int, stop: int, plan: Any, arrays: Tape, y: Sequence, coding: A
         lstm_step(gates, now(me, t, tape.cell), hidden, units, bounds)
         for i in range(len(gates)):
             for u in units:
-                code, left = _encode(hidden[i, u], coding), y.values.shape[1] - u * LANES
+                h, left = hidden[i, u], y.values.shape[1] - u * LANES
                 if y.values.itemsize == 1:
-                    store(y.values, (places[i], u * LANES), code, left)
+                    store(y.values, (places[i], u * LANES), _encode(h, coding), left)
                 else:
-                    store(y.values, (places[i], u * LANES), hidden[i, u], left)
-                if i < len(after):
-                    after[i, u] = vector(code, CODE)
-        wait(me)
+                    store(y.values, (places[i], u * LANES), h, left)
 
 
 @twins.of(Quantize)
@@ -104,13 +105,13 @@ class Int8Scan(RowKernel):
         super().__init__(problem, backend)
         if max(self.features, self.size) > LONGEST_SUM:
             raise Unsupported(f"a sum of more than {LONGEST_SUM} products may not fit in 32 bits")
-        self.forward_scratch = self.states | Rows.specs(self.batch, self.steps)
+        self.forward_scratch = self.states | self.order
         self.forward_scratch |= {
             "x": table(self.capacity, self.features, dtype=CODE),
             "before": table(self.kept, self.size, dtype=CODE),
             "from_x": table(self.summed, 4, self.size, dtype=np.int32),
-            "from_h": table(SPACED * self.batch, 4, self.size, dtype=np.int32),
-            "gates": table(SPACED * self.batch, 4, self.size),
+            "from_h": table(PASSING * self.batch, 4, self.size, dtype=np.int32),
+            "gates": table(PASSING * self.batch, 4, self.size),
         }
 
     def strips(self, buffers: Buffers, position: int, coding: Coding) -> tuple[Array, list[Call]]:
@@ -153,12 +154,11 @@ class Int8Scan(RowKernel):
         ]
         for name, position in STATES.items():
             calls += self.enter(rows, arrays[name], at(buffers.inputs, position))
-        tape = self.tape(Tape, arrays)
-        arguments = tape, Sequence(y.reshape(-1, self.size), rows.places, False), coding, op.exact.bounds
+        ends = Sequence(y.reshape(-1, self.size), rows.places, False)
+        arguments = self.tape(Tape, arrays), ends, coding, op.exact.bounds
         return [
             *calls,
-            _quantize.bind(self.batch, tape.before, tape.hidden, coding, work=tape.hidden.size),
-            launch(_scan, rows, self.size, [tape.recurrent], *arguments),
+            self.team.launch(_scan, rows, np.int32, *arguments),
             *self.leave(rows, arrays, buffers),
         ]
 

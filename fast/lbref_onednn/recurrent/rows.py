@@ -3,11 +3,13 @@
 The samples are ranked longest first, so those still running at any step are the first few. With lengths 2, 3
 and 1 the rows are  b0 a0 c0 | b1 a1 | b2,  or in reverse  b2 a1 c0 | b1 a0 | b0.  A scan that walks these
 rows from first to last need know nothing of lengths or directions.
-Each row is padded with zeros to whole vectors.
+
+For several threads the ranks are cut into crews, and all steps of one crew come before those of the next:
+b0 | b1 | b2 || a0 c0 | a1 | (none).  Each row is padded with zeros to whole vectors.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,21 +34,21 @@ class Rows:
     """The calls that work on such matrices. How many rows are in use is known only when they run."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
-        #: The sample of each rank, and how many rows the ranks before it have in all.
-        self.samples, self.work = arrays["samples"], arrays["work"]
-        #: The first row of each step, and each row's place in a flattened (N, T) array.
+        #: The sample of each rank, and the first rank of each crew.
+        self.samples, self.firsts = arrays["samples"], arrays["firsts"]
+        #: The first row of each step of each crew, and each row's place in a flattened (N, T) array.
         self.starts, self.places = arrays["starts"], arrays["places"]
         self.count = self.starts[-1:]
 
     @staticmethod
-    def specs(batch: int, steps: int) -> dict[str, Spec]:
-        sizes = {"samples": batch, "work": batch + 1, "starts": steps + 1, "places": batch * steps}
+    def specs(batch: int, steps: int, crews: int) -> dict[str, Spec]:
+        sizes = {"samples": batch, "firsts": crews + 1, "starts": crews * steps + 1, "places": batch * steps}
         return {name: Spec((size,), np.int64) for name, size in sizes.items()}
 
     def arrange(self, lengths: Array | None, reverse: bool) -> Call:
         if lengths is None:
-            lengths = np.full(len(self.samples), len(self.starts) - 1)
-        return _arrange.bind(1, lengths, reverse, self.samples, self.work, self.starts, self.places)
+            lengths = np.full(len(self.samples), len(self.places) // len(self.samples))
+        return _arrange.bind(1, lengths, reverse, self.samples, self.firsts, self.starts, self.places)
 
     def gather(self, rows: Array, tensor: Array) -> Call:
         """Copy a sequence (N, T, C) into rows, or a state (N, C) into the order of the ranks."""
@@ -87,28 +89,42 @@ class Rows:
 
 @loop
 def _arrange(
-    _: int, __: int, lengths: Array, reverse: bool, samples: Array, work: Array, starts: Array, places: Array
+    _: int,
+    __: int,
+    lengths: Array,
+    reverse: bool,
+    samples: Array,
+    firsts: Array,
+    starts: Array,
+    places: Array,
 ) -> None:
-    steps = len(starts) - 1
+    steps, crews, total = len(places) // len(samples), len(firsts) - 1, 0
+    longer = starts  # borrowed for a counting sort: longer[t] samples come before the first of length t
     for t in range(steps + 1):
-        starts[t] = 0
+        longer[t] = 0
     for n in range(len(samples)):
         for t in range(np.int64(lengths[n])):
-            starts[t] += 1
-    # A counting sort: starts[t] samples are longer than t, so that is the first rank for length t.
+            longer[t] += 1
+            total += 1
     for n in range(len(samples)):
-        length = np.int64(lengths[n])
-        samples[starts[length]], work[starts[length] + 1] = n, length
-        starts[length] += 1
-    # Now starts[t + 1] samples are longer than t.
-    starts[0] = work[0] = 0
-    for t in range(steps):
-        starts[t + 1] += starts[t]
-    for rank in range(len(samples)):
-        length = work[rank + 1]
-        work[rank + 1] += work[rank]
-        for t in range(length):
-            places[starts[t] + rank] = samples[rank] * steps + (length - 1 - t if reverse else t)
+        samples[longer[lengths[n]]] = n
+        longer[lengths[n]] += 1
+    for crew in range(crews + 1):  # equal numbers of rows, so fewer samples where they are long
+        firsts[crew] = reach = 0
+        for n in samples:
+            length: Any = np.int64(lengths[n])
+            firsts[crew] += (2 * reach + length) * crews // (2 * total + 1) < crew
+            reach += length
+    row = 0
+    for crew in range(crews):
+        for t in range(steps):
+            starts[crew * steps + t] = row
+            for rank in range(firsts[crew], firsts[crew + 1]):
+                length = np.int64(lengths[samples[rank]])
+                if t < length:
+                    places[row] = samples[rank] * steps + (length - 1 - t if reverse else t)
+                    row += 1
+    starts[crews * steps] = row
 
 
 @loop

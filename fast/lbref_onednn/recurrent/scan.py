@@ -16,7 +16,7 @@ from ..twins import require_float32, twins
 from . import cells
 from .rows import Rows
 from .strips import pack, padded, strips_for
-from .team import SPACED, by_steps, launch
+from .team import PASSING, Team
 
 X, IH_MATRIX, HH_MATRIX, IH_BIAS, HH_BIAS, HIDDEN, LENGTHS, CELL, PROJECTION = range(9)
 #: The input that starts each state. Its final value is the next output after y.
@@ -52,23 +52,23 @@ class RowKernel(Kernel):
         self.inputs = [spec and spec.ordered() for spec in self.inputs]
         self.batch, self.steps, self.features = self.inputs[X].shape
         self.capacity = self.batch * self.steps
-        #: How many rows of states are kept: all for backward, and otherwise those of two steps.
-        self.kept = self.capacity if problem.training else min(2 * self.batch, self.capacity)
         self.size, self.width = self.outputs[-1].shape[1], self.outputs[1].shape[1]
         self.states = {name: table(*spec.shape) for name, spec in zip(STATES, self.outputs[1:])}
-        weights = self.inputs[IH_MATRIX].size + self.inputs[HH_MATRIX].size
-        self.by_steps = by_steps(self.batch, weights)
-        #: How many rows the input's share of the gates needs.
-        self.summed = SPACED * self.batch if self.by_steps and not problem.training else self.capacity
+        weights = self.inputs[IH_MATRIX].size, self.inputs[HH_MATRIX].size
+        self.team = Team(self.batch, self.steps, self.size, *weights)
+        self.order = Rows.specs(self.batch, self.steps, self.team.crews)
+        #: The rows of an array that only backward looks back at, and of the input's share of the gates.
+        self.kept = self.capacity if problem.training else PASSING * self.batch
+        self.summed = self.kept if self.team.by_steps else self.capacity
 
     def take_input(self, rows: Rows, arrays: Arrays, x: Array, gates: Array) -> list[Call]:
         """Bring x into rows, and multiply it for all steps at once unless the loop will."""
         gather = rows.gather(arrays["x"], x)
-        return [gather] if self.by_steps else [gather, rows.product(gates, arrays["x"], arrays["input"])]
+        return [gather] if self.team.by_steps else [gather, rows.product(gates, arrays["x"], arrays["input"])]
 
     def tape(self, kind: Any, arrays: Arrays) -> Any:
         """The arrays that a loop names. One that it is not to use is empty."""
-        given = {**arrays, "input": arrays["input"][: None if self.by_steps else 0]}
+        given = {**arrays, "input": arrays["input"][: None if self.team.by_steps else 0]}
         return kind(*[given.get(name, np.empty((0, 0), np.float32)) for name in kind._fields])
 
     def enter(self, rows: Rows, state: Array, given: Array | None) -> list[Call]:
@@ -93,7 +93,7 @@ class Scan(RowKernel):
         self.needs_inputs = {IH_MATRIX, HH_MATRIX, PROJECTION} & set(range(len(self.inputs)))
         self.accumulates = range(len(self.inputs))
         self.blocks = {"input": Block(IH_MATRIX, IH_BIAS), "recurrent": Block(HH_MATRIX, HH_BIAS)}
-        self.saved = Rows.specs(self.batch, self.steps) | {
+        self.saved = self.order | {
             "x": table(self.capacity, self.features),
             "gates": table(self.summed, self.op.num_gates, self.size),
             "before": table(self.kept, self.width),
@@ -139,7 +139,6 @@ class Scan(RowKernel):
         calls += self.take_input(rows, arrays, buffers.inputs[X], arrays["gates"])
         for name in self.states:
             calls += self.enter(rows, arrays[name], at(buffers.inputs, STATES[name]))
-        calls += self.backend.copy(arrays["before"][: self.batch], arrays["hidden"])
         return [*calls, self.launch(self.loops[0], rows, arrays, y), *self.leave(rows, arrays, buffers)]
 
     def strips(self, buffers: Buffers, name: str) -> tuple[Array, list[Call]]:
@@ -155,10 +154,9 @@ class Scan(RowKernel):
         return buffers.pack(("strips", name, parts[0].shape), strips_for(parts[0].shape), fill, sources)
 
     def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
-        weights = [arrays[name] for name in self.blocks if name != "input"]
         bfloat16 = type(self.op) in ROUNDED_CELLS.values()
         ends = cells.Sequence(sequence.reshape(-1, self.width), rows.places, bfloat16)
-        return launch(scan, rows, self.size, weights, self.tape(self.Tape, arrays), ends, self.setting)
+        return self.team.launch(scan, rows, np.float32, self.tape(self.Tape, arrays), ends, self.setting)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         arrays = {"dy": buffers.doutputs[0], **buffers.saved, **buffers.scratch}
