@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from math import inf
+from numbers import Real
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .backend import Backend, get_backend
-from .layers import Layer, Network, ancestry
+from .layers import Layer, Network, ParallelStrategy, ancestry
 from .layers.base import as_strategy
 from .ops import Array
 from .ops.base import require, require_count
@@ -20,6 +22,9 @@ from .training import SGD, History, Optimizer, loop
 from .viz.graph import plot_graph
 from .viz.style import Table
 from .viz.widgets import Explorer
+
+if TYPE_CHECKING:
+    from .parallel import Choice, CostModel, Trace
 
 Which = str | Layer  # a layer, or its name
 
@@ -34,6 +39,7 @@ class Model:
     precision: "bfloat16" rounds the factors of matrix products. Weights stay in ``dtype``.
     int8: the ranges that ``lb.quantize`` found, by layer. Those LSTMs compute in int8, and cannot train.
     comm, parallel_strategy: this rank's communicator, and how to split the layers that have no strategy.
+        {layer: ParallelStrategy} gives some layers strategies, in place of their own.
     reuse_memory: False gives every tensor memory of its own.
     uniform: True ignores the dtypes and backends that single layers were given.
 
@@ -58,7 +64,7 @@ class Model:
     ) -> None:
         network = self.network = Network(outputs, loss, dtype, precision, uniform, int8)
         require(require_count("seed", seed, least=0) < 2**63, f"seed must be below 2**63, got {seed}")
-        self.comm, self.parallel_strategy = comm, as_strategy(parallel_strategy)
+        self.comm, self.parallel_strategy = comm, self._strategy(parallel_strategy)
         self._backend_given = backend
         self.engine = Engine(network, get_backend(backend), self._place(), int(seed), reuse_memory)
         #: The optimizer that was in the file, if this model was loaded from one.
@@ -71,6 +77,11 @@ class Model:
         for key, weight in network.weights.items():
             if key not in given:
                 self.weights[key] = weight.initial(self.seed, key)
+
+    def _strategy(self, given: Any) -> Any:
+        if isinstance(given, Mapping) and any(isinstance(each, ParallelStrategy) for each in given.values()):
+            return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
+        return as_strategy(given)
 
     def _place(self) -> Placement:
         if self.comm is None:
@@ -286,6 +297,71 @@ class Model:
         )
         load = partial(execution.load, arrays, engine.counter)
         return profile(engine, execution, load, update, require_count("repeats", repeats))
+
+    # What a step costs on several ranks
+
+    def trace(
+        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 5
+    ) -> "Trace":
+        """Every rank's compute, messages, bytes and memory in one step. Every rank must call it.
+
+        It is the median of ``repeats`` steps, taken on a copy of the weights.
+        """
+        from .parallel.cost import record
+
+        optimizer, repeats = loop.require_optimizer(optimizer or SGD(0.0)), require_count("repeats", repeats)
+        request = self._request(training, optimizer)
+        with self.engine.lock:
+            return record(
+                self.engine, request, self.engine.read(request, batch), optimizer, self.comm, repeats
+            )
+
+    def estimate(
+        self,
+        batch: Any,
+        costs: "CostModel",
+        strategy: Any = None,
+        *,
+        ranks: int | None = None,
+        optimizer: Optimizer | None = None,
+        training: bool | None = None,
+    ) -> "Trace":
+        """The trace that ``costs`` predicts under ``strategy``, by default the model's own.
+
+        batch: a batch, or just its number of samples.
+        ranks: any number; by default, as many as ``costs`` was calibrated on.
+        """
+        from .parallel import Layout
+        from .parallel.cost import estimate
+
+        work, size = self._workload(batch, costs, ranks, optimizer, training)
+        strategy = self.parallel_strategy if strategy is None else self._strategy(strategy)
+        return costs.run(estimate, costs, work, Layout.of(self.network, size, strategy))
+
+    def choose_strategy(
+        self,
+        batch: Any,
+        costs: "CostModel",
+        *,
+        ranks: int | None = None,
+        memory_limit: float | None = None,
+        optimizer: Optimizer | None = None,
+        training: bool | None = None,
+    ) -> "Choice":
+        """A strategy for each layer: the quickest that is found within ``memory_limit`` bytes a rank."""
+        from .parallel.cost import choose
+
+        limit = inf if memory_limit is None else memory_limit
+        require(isinstance(limit, Real) and limit > 0, f"memory_limit must be some bytes, got {limit!r}")
+        return costs.run(choose, costs, *self._workload(batch, costs, ranks, optimizer, training), limit)
+
+    def _workload(self, batch: Any, costs: Any, ranks: Any, optimizer: Any, training: Any) -> tuple[Any, int]:
+        from .parallel.cost import Workload, rank_count
+
+        size, optimizer = rank_count(ranks, costs, self.comm), loop.require_optimizer(optimizer or SGD(0.0))
+        request = self._request(training, optimizer)
+        with self.engine.lock:
+            return Workload.of(self.engine, self._backend_given, request, optimizer, batch), size
 
     def _request(self, training: bool | None, optimizer: Optimizer | None = None) -> Request:
         if (self.network.terms and not self.network.int8) if training is None else training:

@@ -2,11 +2,13 @@
 
 ``layout`` gives each layer a ``grid`` of ranks, which cuts tensors into a ``partition``. ``distribute``
 rewrites a graph into one rank's own, whose only communication is ``redistribute``; ``gradients`` adds the
-allreduces. ``comm`` moves the bytes, and ``cluster`` starts the ranks.
+allreduces. ``comm`` moves the bytes, and ``cluster`` starts the ranks. ``cost`` traces a step, predicts one,
+and chooses strategies.
 """
 
 from .cluster import Cluster
 from .comm import Communicator, DeadlockError, MismatchError, RankError, simulate, world
+from .cost import Choice, CostModel, Trace, calibrate
 from .data import Local
 from .distribute import distribute
 from .grid import Grid
@@ -16,8 +18,10 @@ from .placement import Distributed, place
 from .redistribute import Redistribute
 
 __all__ = [
+    "Choice",
     "Cluster",
     "Communicator",
+    "CostModel",
     "DeadlockError",
     "Distributed",
     "Grid",
@@ -27,6 +31,8 @@ __all__ = [
     "Partition",
     "RankError",
     "Redistribute",
+    "Trace",
+    "calibrate",
     "distribute",
     "place",
     "simulate",

@@ -111,6 +111,11 @@ class Layout:
         #: By weight key: who stores which part of the weight, its gradient and its optimizer state.
         self.homes = {key: self._home(*owner) for key, owner in network.owners.items()}
 
+    @classmethod
+    def of(cls, network: Network, size: int, given: Any) -> "Layout":
+        """From what a model takes as its ``parallel_strategy``: a default, or strategies by layer."""
+        return cls(network, size, None, given) if isinstance(given, Mapping) else cls(network, size, given)
+
     def strategy(self, layer: Layer) -> ParallelStrategy | None:
         return self.strategies.get(layer, layer.parallel_strategy)
 

@@ -1,11 +1,13 @@
 """Which rank holds which part of a tensor."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from ..ops import Shape
+from ..viz.partition import plot_partition
 
 Range = tuple[int, int]  # (start, stop)
 Box = tuple[Range, ...]  # a range along each axis
@@ -115,6 +117,10 @@ class Partition:
     def everywhere(self) -> bool:
         """Whether every rank holds the whole tensor."""
         return not self.partial and set(self.holders) == {whole(self.shape)}
+
+    def plot(self, names: Sequence[str] | None = None) -> Any:
+        """Each rank's box, in a colour of its own. ``names`` are the axes', if it is not an activation."""
+        return plot_partition(self.shape, self.boxes, names=names)
 
     def __str__(self) -> str:
         lines = [f"{'x'.join(map(str, self.shape))}{', to be summed' if self.partial else ''}"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Backend, Kernel, Problem, Recent
-from ..layers import Graph, Network, ParallelStrategy, Tensor
+from ..layers import Graph, Network, Tensor
 from ..layers.base import stream
 from ..ops import Array, Shape
 from ..schedule import Placement, Request, Slot, Step
@@ -20,12 +20,12 @@ from .layout import Layout
 from .partition import Partition
 
 
-def place(network: Network, comm: Communicator, strategy: ParallelStrategy | None) -> Placement:
+def place(network: Network, comm: Communicator, strategy: Any) -> Placement:
     if not isinstance(comm, Communicator):
         raise TypeError(
             f"comm must come from lb.Cluster, lb.simulate or lb.world(), got {type(comm).__name__}"
         )
-    layout = Layout(network, comm.size, strategy)  # which checks the strategies, even for one rank
+    layout = Layout.of(network, comm.size, strategy)  # which checks the strategies, even for one rank
     return Distributed(layout, comm.rank, comm) if comm.size > 1 else Placement()
 
 

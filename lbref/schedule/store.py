@@ -34,9 +34,12 @@ class WeightStore:
 
     def __init__(self, specs: Mapping[str, Spec], backend: Backend) -> None:
         self.specs, self.backend = specs, backend
-        self.values = Block(specs, backend)
         self._packs: WeakValueDictionary[Hashable, Pack] = WeakValueDictionary()
         self.touch()
+
+    @cached_property
+    def values(self) -> Block:
+        return Block(self.specs, self.backend)
 
     @cached_property
     def gradients(self) -> Block:

@@ -33,7 +33,7 @@ def write(
     network: Network,
     values: Mapping[str, Array],
     frozen: Collection[str] = (),
-    strategy: ParallelStrategy | None = None,
+    strategy: Any = None,
     optimizer: Any = None,
     trained: bool = True,
 ) -> str:
@@ -43,7 +43,12 @@ def write(
     out = Writer(path, network, proto.model, values, trained)
     for layer in layers.ancestry([*network.outputs, *network.loss_layers]):
         with blame(network.names[layer]):
-            out.write(layer, network.names[layer] in frozen, strategy)
+            name = network.names[layer]
+            if isinstance(strategy, dict):
+                own = strategy.get(name, layer.parallel_strategy)
+            else:
+                own = layer.parallel_strategy or _as_far_as_it_goes(strategy, layer)
+            out.write(layer, name in frozen, own)
     for name in dict.fromkeys(map(network.name, network.outputs)):
         require(name + OUTPUT_MARK not in network.layers, f"the layer name {name + OUTPUT_MARK!r} is needed")
         proto.model.layer.add(name=name + OUTPUT_MARK, parents=[name], dummy={})
@@ -91,7 +96,7 @@ class Writer:
         self.model.layer.add(name=name, parents=distinct, **{kind: fields})
         return name
 
-    def write(self, layer: Layer, frozen: bool, default: ParallelStrategy | None) -> None:
+    def write(self, layer: Layer, frozen: bool, strategy: ParallelStrategy | None) -> None:
         self.name, first = self.network.names[layer], len(self.model.layer)
         require(self.name.split() == [self.name], "LBANN's names cannot hold spaces")
         supported(type(layer) in WRITERS, f"LBANN has no layer {type(layer).__name__}")
@@ -102,7 +107,7 @@ class Writer:
         for proto in added:
             if self.network.dtype_of(layer) == np.float64:
                 proto.datatype = "DOUBLE"
-            _place(proto, layer.parallel_strategy or _as_far_as_it_goes(default, layer), self.model)
+            _place(proto, strategy, self.model)
         if layer.weights:
             owner = next(proto for proto in reversed(added) if not proto.HasField("reshape"))
             owner.weights.extend(self._object(layer, keys) for keys in weights.objects(layer))

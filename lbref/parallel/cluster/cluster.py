@@ -196,6 +196,12 @@ class Cluster:
             return RankError("\n\n".join(filter(None, [reason, whereabouts(stacks), note])), sorted(stacks))
         return blame(run.failures, note) if run.failures else None
 
+    def stop(self) -> None:
+        """Stop the ranks for now: `comm.state` is lost, and the next run starts new ones."""
+        if self._launch is None:
+            raise RuntimeError("attached engines are not this cluster's to stop: use close()")
+        self._release()
+
     def close(self) -> None:
         """Stop the ranks. This also happens when the cluster is dropped, or this process ends in any way."""
         self._closed = True

@@ -1,0 +1,213 @@
+"""Predicting a step: put a price on each rank's schedule, then let the ranks wait for each other."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...layers.strategy import AXES
+from ...ops.base import require, require_count
+from ...schedule import Engine, Schedule, Step
+from ...schedule.steps import FORWARD, SCRATCH, UPDATE
+from ..comm import Communicator
+from ..gradients import BucketStep
+from ..kernels import Borders, Starting, Waiting
+from ..layout import Layout
+from .machine import CostModel
+from .rehearse import Silence, rehearse
+from .trace import COMMUNICATE, COMPUTE, PACK, Event, Memory, Split, Trace
+from .workload import (
+    Transfer,
+    Workload,
+    communicates,
+    copies,
+    flops,
+    label,
+    live_bytes,
+    memory,
+    splits,
+    transfer,
+    transfer_kernel,
+)
+
+#: Up to this many ranks are all followed, and of more a typical few. More than MOST_RANKS are refused.
+FOLLOWED, MOST_RANKS = 16, 1 << 16
+#: A rank's kernels are timed only if the formula gives its step less than this, in seconds and in bytes.
+LONGEST_TIMED, LARGEST_TIMED = 2.0, 2 << 30
+
+
+class Item(NamedTuple):
+    """An event that has a length but no place yet. It cannot begin before its ``peers`` reach ``meeting``."""
+
+    event: Event
+    seconds: float
+    meeting: Any = None
+    peers: Any = ()
+
+
+@dataclass
+class Bill:
+    """One rank's step. ``seconds`` and ``nbytes`` are by layer, and leave out all waiting for peers."""
+
+    memory: Memory
+    splits: dict[str, Split]
+    timed: bool
+    items: list[Item] = field(default_factory=list)
+    seconds: Counter[str] = field(default_factory=Counter)
+    nbytes: Counter[str] = field(default_factory=Counter)
+
+
+def rank_count(ranks: int | None, costs: CostModel, comm: Communicator | None) -> int:
+    """``ranks``, or else as many as the cost model has live, or else as many as the model has."""
+    if not isinstance(costs, CostModel):
+        raise TypeError(
+            f"costs must be a CostModel, as from lb.parallel.calibrate, got {type(costs).__name__}"
+        )
+    if ranks is None:
+        require(costs.live or comm, "say for how many ranks, with ranks=")
+        return (costs.live or comm).size  # type: ignore[union-attr]
+    require(require_count("ranks", ranks) <= MOST_RANKS, f"ranks must be at most {MOST_RANKS:,}, got {ranks}")
+    return int(ranks)
+
+
+def estimate(live: Communicator | None, costs: CostModel, work: Workload, layout: Layout) -> Trace:
+    ranks = range(layout.size) if layout.size <= FOLLOWED else typical_ranks(layout)
+    found = bills(live, costs, work, layout, ranks)
+    how = "timed kernels" if found[0].timed else "a flop rate"
+    held = {rank: bill.memory for rank, bill in found.items()}
+    return Trace(layout.size, timeline(found), held, found[0].splits, f"predicted from {how}")
+
+
+def typical_ranks(layout: Layout) -> list[int]:
+    """A grid's first rank has the largest pieces. Its diagonal neighbour has a halo on every side."""
+    ranks = {0}
+    for grid in set(layout.grids.values()):
+        inner = 0
+        for axis in AXES:
+            groups = grid.groups[axis]
+            inner = inner * groups + (axis in ("depth", "height", "width") and groups > 2)
+        ranks |= {grid.ranks[0], grid.ranks[inner]}
+    return sorted(ranks)
+
+
+def bills(
+    live: Communicator | None, costs: CostModel, work: Workload, layout: Layout, ranks: Sequence[int]
+) -> dict[int, Bill]:
+    """The ``live`` ranks take one of ``ranks`` each, in turns. Spare ones repeat some, to load the machine."""
+    me, size = (live.rank, live.size) if live else (0, 1)
+    found: dict[int, Bill] = {}
+    for turn in range(0, len(ranks), size):
+        rank = ranks[(turn + me) % len(ranks)]
+        engine, schedule = work.compile(layout, rank, Silence())
+        seconds, held = _formula(costs, work, engine, schedule), memory(engine, schedule, work.optimizer)
+        timed = False
+        if live and all(live.share(sum(seconds) < LONGEST_TIMED and held.total < LARGEST_TIMED)):
+            seconds, timed = rehearse(work, engine, schedule, live), True
+        bill = Bill(held, {} if rank else dict(splits(schedule)), timed)
+        _itemize(bill, costs, work, engine, schedule, seconds)
+        found |= live.share((rank, bill)) if live else [(rank, bill)]
+    return dict(sorted(found.items()))
+
+
+def _formula(costs: CostModel, work: Workload, engine: Engine, schedule: Schedule) -> list[float]:
+    """The seconds that loading, each step and the update take, but for their messages."""
+
+    def touched(step: Step) -> int:
+        if isinstance(step, BucketStep):
+            return 0
+        # Halos and borders leave the rest of the block alone.
+        if step.task and isinstance(kernel := step.task.kernel, Starting | Waiting):
+            return kernel.exchange.mail_size * kernel.outputs[0].dtype.itemsize
+        if step.task and isinstance(step.task.kernel, Borders):
+            return 3 * sum(slot.spec.nbytes for slot in step.task.inputs[1:])
+        return sum(slot.spec.nbytes for slot in (*step.reads, *step.writes) if slot.role != SCRATCH)
+
+    inputs = sum(schedule.slots[x].spec.nbytes for x in schedule.graph.inputs.values())
+    trained = sum(engine.store.specs[key].nbytes for key in schedule.trainable)
+    _, moments = copies(work.request, work.optimizer)
+    steps = [costs.kernel(flops(step), touched(step)) for step in schedule.steps]
+    return [costs.kernel(0, 2 * inputs), *steps, costs.kernel(0, (3 + 2 * moments) * trained)]
+
+
+def _itemize(
+    bill: Bill, costs: CostModel, work: Workload, engine: Engine, schedule: Schedule, seconds: list[float]
+) -> None:
+    network, specs, size, live = work.network, engine.store.specs, engine.placement.size, live_bytes(schedule)
+    owners = {key: network.name(layer) for key, (layer, _) in network.owners.items()}
+
+    def add(item: Item, keys: Sequence[str] = ()) -> None:
+        """What is done for several weights at once is charged to their layers by size."""
+        bill.items.append(item)
+        total = sum(specs[key].nbytes for key in keys)
+        shares = [(owners[key], specs[key].nbytes / total) for key in keys if total]
+        for layer, share in shares or [(item.event.layer, 1)]:
+            bill.seconds[layer] += share * item.seconds  # type: ignore[assignment]
+
+    def poll(phase: str, name: str) -> Item:
+        event = Event(COMMUNICATE, phase, "", name, 0, 0)
+        return Item(event, costs.transfer(size - 1, 0, collective=True), name, range(size))
+
+    add(poll(FORWARD, "agree"))
+    add(Item(Event(COMPUTE, FORWARD, "", "load", 0, 0, live[0]), seconds[0]))
+    for step, own, alive in zip(schedule.steps, seconds[1:], live):
+        event = Event(
+            PACK if communicates(step) else COMPUTE, step.phase, step.layer, label(step), 0, 0, alive
+        )
+        add(Item(event, own))
+        if moved := transfer(step, engine.placement.rank):
+            add(
+                _messages(costs, step, event, moved), step.bucket.keys if isinstance(step, BucketStep) else ()
+            )
+    if work.request.seeds:
+        add(Item(Event(COMPUTE, UPDATE, "", "optimizer", 0, 0, live[-1]), seconds[-1]), schedule.trainable)
+        add(poll(UPDATE, "loss"))
+
+    for key, spec in specs.items():
+        bill.nbytes[owners[key]] += spec.nbytes * (1 + sum(copies(work.request, work.optimizer)))
+    for step in schedule.steps:
+        if isinstance(step, BucketStep) and step.label.startswith("wait"):
+            for slot in step.reads:
+                bill.nbytes[owners[slot.name]] += int(slot.spec.nbytes * (1 - 1 / len(step.bucket.ranks)))
+    peak = live.index(max(live))
+    for buffer in schedule.memory.buffers:
+        if buffer.first <= peak <= buffer.last:
+            bill.nbytes[schedule.steps[buffer.first].layer] += buffer.nbytes
+
+
+def _messages(costs: CostModel, step: Step, event: Event, moved: Transfer) -> Item:
+    """Data moves only while ranks wait for it, so none of this hides behind arithmetic."""
+    peers, nbytes = (
+        {*moved.sent, *moved.received},
+        max(sum(moved.sent.values()), sum(moved.received.values())),
+    )
+    if kernel := transfer_kernel(step):
+        seconds = costs.transfer(len(peers), nbytes, not kernel.exchange.purpose.startswith("halo"))
+    else:  # a reduce-scatter, the sums, and an allgather
+        seconds = (
+            2 * costs.transfer(len(peers), nbytes / 2, True) + 3 * moved.reduced / costs.memory_bandwidth
+        )
+    event = event._replace(kind=COMMUNICATE, bytes_to=moved.sent, messages=moved.messages)
+    return Item(event, seconds, moved.name, peers)
+
+
+def timeline(found: Mapping[int, Bill]) -> dict[int, list[Event]]:
+    """Run the ranks in turn, each until it has to wait. Peers that are not followed are taken to be on time."""
+    arrivals: dict[tuple[int, Any], float] = {}
+    events: dict[int, list[Event]] = {rank: [] for rank in found}
+
+    def run(rank: int) -> Iterator[int]:
+        now = 0.0
+        for item in found[rank].items:
+            arrivals[rank, item.meeting] = now
+            awaited = [(peer, item.meeting) for peer in found if peer in item.peers]
+            while not all(each in arrivals for each in awaited):
+                yield rank
+            stop = max([now, *map(arrivals.__getitem__, awaited)]) + item.seconds
+            events[rank].append(item.event._replace(start=now, stop=stop))
+            now = stop
+
+    running = deque(map(run, found))
+    while running:
+        if next(each := running.popleft(), None) is not None:
+            running.append(each)
+    return events

@@ -1,0 +1,107 @@
+"""The price of messages and of arithmetic, and how to measure it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...ops.base import require
+from ..cluster import Cluster
+from ..comm import Communicator
+
+T = TypeVar("T")
+
+#: Bytes in the message that measures bandwidth: more than a core's own caches hold.
+LARGE = 1 << 22
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """A rank's time for m messages of n bytes in all, and for a kernel of f flops that touches b bytes:
+
+        m * latency + n / bandwidth            overhead + f / flop_rate + b / memory_bandwidth
+
+    Units are seconds and bytes. The defaults stand for one core of a desktop; ``calibrate`` measures yours.
+
+    trees: m messages of a collective cost log2(m + 1) latencies, as in MPI's own. lbref's cost m.
+    live: a cluster or communicator on which to time kernels, in place of the second formula. It stays behind
+        when the model is pickled.
+    """
+
+    latency: float = 2e-5
+    bandwidth: float = 5e9
+    overhead: float = 1e-5
+    flop_rate: float = 5e10
+    memory_bandwidth: float = 2e10
+    trees: bool = False
+    live: Any = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name, value in ((f.name, getattr(self, f.name)) for f in fields(self) if f.type is float):
+            delay = name in ("latency", "overhead")
+            valid = isinstance(value, Real) and (0 <= float(value) < math.inf if delay else float(value) > 0)
+            require(valid, f"{name} must be {'finite and at least' if delay else 'above'} 0, got {value!r}")
+        if not isinstance(self.live, Cluster | Communicator | None):
+            raise TypeError(f"expected a cluster or a communicator, got {type(self.live).__name__}")
+
+    def transfer(self, messages: int, nbytes: float, collective: bool = False) -> float:
+        rounds = math.ceil(math.log2(messages + 1)) if collective and self.trees else messages
+        return rounds * self.latency + nbytes / self.bandwidth
+
+    def kernel(self, flops: float, nbytes: float) -> float:
+        return self.overhead + flops / self.flop_rate + nbytes / self.memory_bandwidth
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """``function(comm, *arguments)`` on the live ranks, or else here with None for ``comm``."""
+        if isinstance(self.live, Cluster):
+            return self.live.run(function, *arguments)[0]
+        return function(self.live, *arguments)
+
+    def offline(self) -> "CostModel":
+        """The same figures without the live ranks."""
+        return replace(self, live=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.offline())
+
+
+def calibrate(live: Cluster | Communicator) -> CostModel:
+    """Measure a cluster, or the ranks of a communicator, who must then all call this. It takes about 1 s."""
+    require(
+        getattr(live, "size", 0) > 1, f"expected a cluster or communicator of 2 or more ranks, got {live!r}"
+    )
+    return replace(CostModel(live=live).run(_measure), live=live)
+
+
+def _measure(comm: Communicator) -> CostModel:
+    """All ranks work at once, as in a step, so they share the node's memory and links. The slowest counts."""
+
+    def seconds(call: Callable[[], object], repeats: int) -> float:
+        comm.barrier()
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        return max(comm.share(statistics.median(times)))
+
+    def ring(nbytes: int) -> Callable[[], object]:
+        sends, receives = ([((comm.rank + way) % comm.size, np.ones(nbytes, np.uint8))] for way in (1, -1))
+        plan = comm.plan_exchange(sends, receives, "calibration", counted=False)
+        return lambda: plan.start().wait()
+
+    a, b, c = np.ones((3, 512, 512), np.float32)
+    x, y = np.ones((2, LARGE), np.float32)
+    latency = seconds(ring(8), 101)
+    return CostModel(
+        latency=latency,
+        bandwidth=LARGE / max(seconds(ring(LARGE), 15) - latency, latency),
+        flop_rate=2 * 512**3 / seconds(partial(np.matmul, a, b, out=c), 9),
+        memory_bandwidth=3 * x.nbytes / seconds(partial(np.add, x, y, out=x), 9),
+    )

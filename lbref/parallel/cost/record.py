@@ -1,0 +1,83 @@
+"""Running a rank's step with a clock between its calls."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...backend import Backend, Call
+from ...schedule import Engine, Execution, Request
+from ...schedule.steps import FORWARD, UPDATE
+from ..comm.traffic import Traffic
+from .trace import COMMUNICATE, COMPUTE, PACK, Event, Trace
+from .workload import communicates, label, live_bytes, memory, splits
+
+
+class Part(NamedTuple):
+    """Calls of one kind. ``position`` counts the loading of inputs, the schedule's steps, and the update."""
+
+    position: int
+    event: Event
+    call: Call
+
+
+def parts(engine: Engine, execution: Execution, load: Call, optimizer: Any) -> list[Part]:
+    schedule, live = execution.schedule, live_bytes(execution.schedule)
+    found = [Part(0, Event(COMPUTE, FORWARD, "", "load", 0, 0, live[0]), load)]
+    for i, (step, calls) in enumerate(zip(schedule.steps, execution.calls)):
+        # Of an exchange's calls, the backend makes the copies, and those for the host move the messages.
+        for moves, run in itertools.groupby(calls, lambda c: communicates(step) and hasattr(c, "on_host")):  # noqa: B023
+            kind = COMMUNICATE if moves else PACK if communicates(step) else COMPUTE
+            event = Event(kind, step.phase, step.layer, label(step), 0, 0, live[i])
+            found.append(Part(i + 1, event, engine.backend.replay(list(run))))
+    if schedule.request.seeds:
+        update = partial(optimizer.update, engine, schedule.trainable, execution)
+        found.append(Part(len(live), Event(COMPUTE, UPDATE, "", "optimizer", 0, 0, live[-1]), update))
+    return found
+
+
+def clock(parts: Sequence[Part], backend: Backend, traffic: Traffic) -> list[Event]:
+    """Make each call once. The events are put together afterwards, so as not to hold the rank up."""
+    marks = [(time.perf_counter(), traffic.copy())]
+    for part in parts:
+        part.call()
+        backend.synchronize()
+        marks.append((time.perf_counter(), traffic.copy()))
+    events, origin = [], marks[0][0]
+    for part, ((start, before), (stop, after)) in zip(parts, itertools.pairwise(marks)):
+        sent = {peer: b - a for peer, (a, b) in enumerate(zip(before.bytes_to, after.bytes_to)) if b > a}
+        times = {"start": start - origin, "stop": stop - origin}
+        events.append(part.event._replace(bytes_to=sent, messages=after.messages - before.messages, **times))  # type: ignore[arg-type]
+    return events
+
+
+def record(
+    original: Engine, request: Request, arrays: Mapping[str, Any], optimizer: Any, comm: Any, repeats: int
+) -> Trace:
+    """Of ``repeats`` steps on a copy of the weights, the one of median length. Every rank must call it."""
+    engine = Engine(
+        original.network, original.backend, original.placement, original.seed, original.reuse_memory
+    )
+    engine.store.copy_from(original.store)
+    engine.frozen = original.frozen
+    execution = engine.execute(request, arrays)
+    share: Callable[[Any], list[Any]] = comm.share if comm else lambda value: [value]
+
+    steps = parts(engine, execution, partial(execution.load, arrays, engine.counter), optimizer)
+    agree = partial(engine.checked_schedule, request, arrays)
+    steps.insert(0, Part(0, Event(COMMUNICATE, FORWARD, "", "agree", 0, 0), agree))
+    if request.seeds:
+        total = partial(execution.total, execution.graph.objective)
+        steps.append(Part(0, Event(COMMUNICATE, UPDATE, "", "loss", 0, 0), total))
+
+    runs = []
+    for _ in range(repeats + 1):  # the first one only warms up
+        agree()  # the ranks leave it together, which sets their clocks alike
+        runs.append(clock(steps, engine.backend, comm.traffic if comm else Traffic([], [])))
+    lengths = [max(each) for each in zip(*share([events[-1].stop for events in runs]))]
+    typical = runs[sorted(range(1, len(runs)), key=lengths.__getitem__)[repeats // 2]]
+    events, held = zip(*share((typical, memory(engine, execution.schedule, optimizer))))
+    return Trace(
+        len(events), dict(enumerate(events)), dict(enumerate(held)), dict(splits(execution.schedule))
+    )

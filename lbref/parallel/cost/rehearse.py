@@ -1,0 +1,68 @@
+"""Timing one rank's real kernels without its peers, which need not exist."""
+
+import statistics
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ...ops import Array
+from ...schedule import Engine, Execution, Schedule
+from ..comm import Communicator
+from ..comm.traffic import Traffic
+from .record import clock, parts
+from .trace import COMMUNICATE
+from .workload import Workload
+
+REPEATS = 5
+
+
+class Silence:
+    """A communicator, and its plans, among peers who all send zeros at once."""
+
+    def __init__(self, inbox: Sequence[tuple[int, Array]] = ()) -> None:
+        self.inbox, self.endpoint = inbox, SimpleNamespace(in_flight={})
+
+    def plan_exchange(self, sends: Any, receives: Any, *_: Any, **__: Any) -> "Silence":
+        return Silence(receives)
+
+    def wait(self) -> None:
+        for _, buffer in self.inbox:  # it holds rubbish, which a later kernel might take for an index
+            buffer.fill(0)
+
+    def _nothing(self, *_: Any, **__: Any) -> "Silence":
+        return self
+
+    group = plan_allreduce = start = test = _nothing
+
+
+def rehearse(work: Workload, engine: Engine, schedule: Schedule, live: Communicator) -> list[float]:
+    """The seconds that loading, each step and the update take, but for their messages.
+
+    Whole steps are run, so that the caches are as they would be, and on all ``live`` ranks at once.
+    """
+    backend = engine.backend
+    execution = Execution(schedule, engine.store, backend.allocate(schedule.memory.nbytes), engine.placement)
+    values = {
+        x: engine.placement.select(x, work.integers[name])
+        if name in work.integers
+        else np.full(x.shape, x.dtype.kind == "f", x.dtype)
+        for name, x in schedule.graph.inputs.items()
+    }
+
+    def load() -> None:
+        for x, buffer in execution.inputs.items():
+            backend.upload(buffer, values[x])
+        execution.prepare(engine.counter)
+
+    steps, runs = parts(engine, execution, load, work.optimizer), []
+    for _ in range(REPEATS + 1):  # the first one only warms up
+        live.barrier()
+        with np.errstate(all="ignore"):
+            runs.append(clock(steps, backend, Traffic([], [])))
+    seconds = [0.0] * (len(schedule.steps) + 2)
+    for part, *events in zip(steps, *runs[1:]):
+        if part.event.kind != COMMUNICATE:
+            seconds[part.position] += statistics.median(event.stop - event.start for event in events)
+    return seconds

@@ -1,0 +1,87 @@
+"""What ranks do in a step: a timeline, the same for Chrome's viewer, and who sends how much to whom.
+
+An event has a kind, phase, layer and label, a start and stop in seconds, live bytes, bytes_to and messages.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .style import BLUE, GREEN, ORANGE, RED, SEQUENTIAL, SKY, figure, literal
+
+Events = Mapping[int, Sequence[Any]]  # by rank
+
+COLOURS = {"forward": SKY, "backward": BLUE, "update": GREEN, "pack": ORANGE, "communicate": RED}
+
+
+def plot_timeline(events: Events, title: str = "") -> Any:
+    """A row for each rank, and below them the memory that each has in use."""
+    rows = min(0.4 * len(events) + 0.2, 6)
+    drawing, (top, bottom) = figure(2, 1, (9.5, rows + 2.1), sharex=True, height_ratios=(rows, 1))
+    end = 1e3 * max(own[-1].stop for own in events.values())
+    scale, unit = _unit(max(event.live for own in events.values() for event in own))
+    for row, own in enumerate(events.values()):
+        for name, colour in COLOURS.items():
+            chosen = [e for e in own if name == (e.phase if e.kind == "compute" else e.kind)]
+            spans = [(1e3 * e.start, 1e3 * (e.stop - e.start)) for e in chosen]
+            style = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.25}
+            top.broken_barh(spans, (row - 0.4, 0.8), label=None if row else name, **style)
+        for event in own:
+            name = event.layer or event.label
+            if event.kind == "compute" and 1e3 * (event.stop - event.start) > end * 0.008 * (len(name) + 1):
+                ink = "black" if event.phase == "forward" else "white"
+                middle = 500 * (event.start + event.stop)
+                top.text(middle, row, literal(name), ha="center", va="center", size=7, color=ink)
+        held = [e for e in own if e.live]
+        bottom.step([1e3 * e.stop for e in held], [e.live / scale for e in held], color="0.3", linewidth=0.8)
+    top.set_yticks(range(len(events)), [f"rank {rank}" for rank in events])
+    top.set(xlim=(0, end), ylim=(len(events) - 0.5, -0.5))
+    top.set_title(literal(title), fontsize="medium")
+    bottom.set(xlabel="ms", ylabel=f"live {unit}", ylim=(0, None))
+    drawing.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
+    return drawing
+
+
+def chrome_trace(events: Events, source: str) -> dict[str, Any]:
+    """In the Trace Event Format, with a process for each rank. Its times are microseconds."""
+    records: list[dict[str, Any]] = []
+    for rank, own in events.items():
+        place = {"pid": rank, "tid": 0}
+        records.append(
+            {"ph": "M", "name": "process_name", "args": {"name": f"rank {rank}, {source}"}} | place
+        )
+        for e in own:
+            when = place | {"ts": 1e6 * e.start}
+            details = {"phase": e.phase, "bytes sent": sum(e.bytes_to.values()), "messages": e.messages}
+            name, length = f"{e.layer} {e.label}".strip(), 1e6 * (e.stop - e.start)
+            records.append({"ph": "X", "name": name, "cat": e.kind, "dur": length, "args": details} | when)
+            records.append({"ph": "C", "name": "memory", "args": {"live bytes": e.live}} | when)
+    return {"traceEvents": records, "displayTimeUnit": "ms"}
+
+
+def plot_traffic(nbytes: Any, senders: Sequence[int] | None = None, title: str = "") -> Any:
+    """``nbytes[i, j]`` went from rank ``senders[i]`` to rank j. Pairs that exchanged nothing stay white."""
+    nbytes = np.asarray(nbytes)
+    rows, columns = nbytes.shape
+    scale, unit = _unit(nbytes.max())
+    drawing, panel = figure(size=(4.8, 3.9) if rows == columns else (7.2, 1.6 + 0.3 * rows))
+    values, top = np.ma.masked_equal(nbytes, 0) / scale, nbytes.max() / scale or 1
+    image = panel.imshow(values, SEQUENTIAL, vmin=0, vmax=top, aspect="auto", interpolation="nearest")
+    drawing.colorbar(image, ax=panel, label=unit)
+    if columns <= 8:
+        for row, column in zip(*nbytes.nonzero()):
+            ink = "black" if values[row, column] > top / 2 else "white"
+            panel.text(column, row, f"{values[row, column]:.3g}", ha="center", va="center", color=ink, size=8)
+    panel.locator_params(integer=True, min_n_ticks=1)
+    if senders is not None and rows < columns:
+        panel.set_yticks(range(rows), senders)
+    panel.set(xlabel="to rank", ylabel="from rank")
+    panel.set_title(literal(title), fontsize="medium")
+    return drawing
+
+
+def _unit(largest: float) -> tuple[float, str]:
+    return next(
+        (s, name) for s, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes")) if s <= max(largest, 1)
+    )
