@@ -151,11 +151,12 @@ def _load(path: str) -> ctypes.CDLL:
     """Open the library, and with it OpenMP, which reads its settings once.
 
     By default an idle thread spins for milliseconds. If another program wants a core, it spins in place of
-    the very thread that it waits for, and a small model slows a hundredfold.
+    the very thread that it waits for, and a small model slows a hundredfold. A fifth of that spin is about
+    a millisecond. Less is worse: Linux will not part two threads on one core if both ran a moment ago.
     """
     if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
         return ctypes.CDLL(path)
-    os.environ["GOMP_SPINCOUNT"] = "20000"
+    os.environ["GOMP_SPINCOUNT"] = "60000"
     try:
         return ctypes.CDLL(path)
     finally:
