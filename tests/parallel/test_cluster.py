@@ -272,3 +272,16 @@ def test_in_a_notebook_whose_kernel_is_then_killed(cluster, tmp_path):
         notebook.stop_channels()
         kernel.shutdown_kernel(now=True)
     assert cluster.run(count) == [3, 3, 3]
+
+
+def test_stopped_ranks_are_gone_until_the_next_run(mpiexec, capsys):
+    with Cluster(2) as cluster:
+        pids = cluster.run(lambda comm: comm.state.setdefault("pid", os.getpid()))
+        engines = [psutil.Process(pid) for pid in pids]
+        cluster.stop()
+        cluster.stop()
+        assert not psutil.wait_procs(engines, timeout=20)[1]
+        assert cluster.run(lambda comm: (count(comm), comm.state)) == [(2, {})] * 2
+        assert "comm.state was lost" in capsys.readouterr().err
+        with Cluster.attach(cluster.client) as attached, pytest.raises(RuntimeError, match="use close"):
+            attached.stop()
