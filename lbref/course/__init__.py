@@ -2,7 +2,8 @@
 
 from . import exercises
 from .checking import EXERCISES, Verdict, check
+from .halos import halo_explorer
 from .listing import source
 from .machine import has_onednn, seconds
 
-__all__ = ["EXERCISES", "Verdict", "check", "exercises", "has_onednn", "seconds", "source"]
+__all__ = ["EXERCISES", "Verdict", "check", "exercises", "halo_explorer", "has_onednn", "seconds", "source"]

@@ -1,0 +1,67 @@
+"""What the judges of rank functions are written with. They run an answer on simulated ranks, and count."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..parallel import Communicator, RankError, simulate
+from ..parallel.comm.traffic import Traffic
+from .checking import Wrong, expect_close, expect_within
+
+PATIENCE = 30  # seconds, after which an answer is taken to be in an endless loop
+
+
+class PointToPoint:
+    """A communicator without its collectives."""
+
+    ALLOWED = ("rank", "size", "send", "recv", "isend", "irecv", "sendrecv")
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.ALLOWED:
+            raise AttributeError(f"in this exercise comm has no {name}, only {', '.join(self.ALLOWED)}")
+        return getattr(self._comm, name)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What each rank returned, and what it sent."""
+
+    results: Sequence[Any]
+    traffic: Sequence[Traffic]
+
+    def expect(self, expected: Sequence[Any], tolerance: float = 1e-9) -> "Outcome":
+        """One value for each rank, from rank 0 on. A list or a tuple stands for several arrays."""
+        for rank, (got, wanted) in enumerate(zip(self.results, expected)):
+            what = f"On rank {rank} of {len(self.results)}, the result"
+            if not isinstance(wanted, list | tuple):
+                expect_close(what, got, wanted, tolerance)
+            elif not isinstance(got, list | tuple) or len(got) != len(wanted):
+                raise Wrong(f"{what} must be a list or tuple of {len(wanted)} arrays")
+            else:
+                for i, pair in enumerate(zip(got, wanted)):
+                    expect_close(f"{what}'s item {i}", *pair, tolerance)
+        return self
+
+    def within(self, **budgets: int) -> str:
+        """Budgets of ``bytes`` and ``messages``, for the rank that sends most."""
+        return "\n".join(
+            expect_within(f"Most {what} from one rank", max(getattr(t, what) for t in self.traffic), budget)
+            for what, budget in budgets.items()
+        )
+
+
+def run(answer: Callable[..., Any], *arguments: Sequence[Any], collectives: bool = True) -> Outcome:
+    """Call ``answer(comm, ...)`` on as many ranks as each argument has values, and give each rank its own."""
+
+    def rank(comm: Communicator) -> tuple[Any, Traffic]:
+        mine = [values[comm.rank] for values in arguments]
+        return answer(comm if collectives else PointToPoint(comm), *mine), comm.traffic
+
+    try:
+        results, traffic = zip(*simulate(len(arguments[0]), rank, timeout=PATIENCE))
+    except RankError as error:
+        raise Wrong(f"On {len(arguments[0])} ranks: {error}") from error
+    return Outcome(results, traffic)
