@@ -57,14 +57,33 @@ class Op:
 
 
 class CheckedOp(Op):
-    """An op whose ``forward`` first checks its inputs, so that the body is free to be only the maths."""
+    """An op whose two passes first check what they are given, so that their bodies are only the maths."""
 
     integer_inputs: ClassVar[tuple[str, ...] | None] = ()
 
     def __init_subclass__(cls) -> None:
         if "forward" in vars(cls):
             cls.compute = cls.forward  # type: ignore[method-assign]
-            cls.forward = _checking(cls.forward)
+            cls.forward = _checking_inputs(cls.forward)
+        if "backward" in vars(cls):
+            cls.backward = _checking_gradients(cls.backward)
+
+
+class Receipt:
+    """What a checked ``forward`` saved, and reads as, with the shape and dtype of each output."""
+
+    def __init__(self, saved: Any, outputs: Any) -> None:
+        self.saved = saved.saved if isinstance(saved, Receipt) else saved
+        self.outputs = [(y.shape, y.dtype) for y in as_tuple(outputs)]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("saved"), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.saved[index]
+
+    def __repr__(self) -> str:
+        return repr(self.saved)
 
 
 class Adopted(Op):
@@ -82,12 +101,28 @@ class Adopted(Op):
         return self.op.backward(saved, *dy)
 
 
-def _checking(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _checking_inputs(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def checked(op: Op, *inputs: Any, **named: Any) -> Any:
         call = inspect.signature(forward).bind(op, *inputs, **named)
         call.apply_defaults()
-        return forward(op, *prepare(op, call.args[1:]))
+        outputs, saved = forward(op, *prepare(op, call.args[1:]))
+        return outputs, Receipt(saved, outputs)
+
+    return checked
+
+
+def _checking_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(backward)
+    def checked(op: Op, saved: Any, *doutputs: Any, **named: Any) -> Any:
+        if not isinstance(saved, Receipt):  # it came from ``compute``, whose caller knows the shapes
+            return backward(op, saved, *doutputs, **named)
+        arrays = list(doutputs)
+        for i, (dy, (shape, dtype)) in enumerate(zip(doutputs, saved.outputs)):
+            if dy is not None:
+                arrays[i] = (dy if hasattr(dy, "strides") else np.asarray(dy)).astype(dtype, copy=False)
+                require_shape(f"{type(op).__name__}: the gradient of output {i}", arrays[i].shape, shape)
+        return backward(op, saved.saved, *arrays, **named)
 
     return checked
 
