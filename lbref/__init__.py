@@ -75,6 +75,9 @@ _LAZY = {
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names}
 _PACKAGES = ("course", "formats", "parallel", "verify", "zoo")
+__all__ = [
+    name for name in (*globals(), *_HOMES, *_PACKAGES) if name[0] != "_" and name not in ("Any", "importlib")
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -86,4 +89,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES, *_PACKAGES})
+    return [*__all__, "__version__"]

@@ -1,6 +1,6 @@
 """``Model``: a layer graph with weights, on a backend. It is a thin front over the packages below."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from numbers import Real
@@ -79,6 +79,7 @@ class Model:
                 self.weights[key] = weight.initial(self.seed, key)
 
     def _strategy(self, given: Any) -> Any:
+        given = getattr(given, "strategies", given)  # what ``choose_strategy`` returned
         if isinstance(given, Mapping) and any(isinstance(each, ParallelStrategy) for each in given.values()):
             return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
         return as_strategy(given)
@@ -105,6 +106,10 @@ class Model:
     def weights(self) -> Weights:
         """``weights[key]`` is a read-only snapshot. Assign to the key, or ``update``, to change it."""
         return Weights(self.engine)
+
+    @weights.setter
+    def weights(self, values: Mapping[str, Any]) -> None:
+        self.weights.update(values)
 
     def gather_weights(self) -> dict[str, Array]:
         """Every weight, whole, however it is split. Every rank must call it."""
@@ -137,12 +142,12 @@ class Model:
     def frozen(self) -> frozenset[str]:
         return self.engine.frozen
 
-    def freeze(self, *layers: Which) -> None:
+    def freeze(self, *layers: Which | Iterable[Which]) -> None:
         """Stop training these layers. A frozen batch norm uses its running statistics and keeps them."""
-        self.engine.frozen |= set(map(self.network.name, self._layers(layers)))
+        self.engine.frozen |= self._names(layers)
 
-    def unfreeze(self, *layers: Which) -> None:
-        self.engine.frozen -= set(map(self.network.name, self._layers(layers)))
+    def unfreeze(self, *layers: Which | Iterable[Which]) -> None:
+        self.engine.frozen -= self._names(layers)
 
     def copy(self, **changes: Any) -> "Model":
         """An independent model with the same weights and step count. It takes ``Model``'s keywords."""
@@ -184,7 +189,7 @@ class Model:
         layers = self.network.outputs if outputs is None else self._layers(outputs)
         engine, request, pieces = self.engine, Request(layers), []
         arrays = engine.read(request, data)
-        if sample_count(arrays) > batch_size:
+        if sample_count(arrays) > require_count("batch_size", batch_size):
             engine.check(request, arrays)
         for batch in loop.batches(engine, arrays, batch_size):
             with engine.lock:
@@ -372,6 +377,9 @@ class Model:
 
     def _layers(self, which: Any) -> tuple[Layer, ...]:
         return tuple(map(self.network.layer, [which] if isinstance(which, Which) else which))
+
+    def _names(self, groups: Iterable[Any]) -> set[str]:
+        return {self.network.name(layer) for group in groups for layer in self._layers(group)}
 
     def __repr__(self) -> str:
         outputs = ", ".join(map(self.network.name, self.network.outputs))

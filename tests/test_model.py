@@ -20,7 +20,16 @@ def test_import_loads_nothing_heavy():
 
 
 def test_every_public_name_exists():
-    assert all(getattr(lb, name) is not None for name in dir(lb) if not name.startswith("_"))
+    names = {}
+    exec("from lbref import *", names)
+    assert {
+        "Model",
+        "Convolution",
+        "ops",
+        "gradcheck",
+        "Cluster",
+        "zoo",
+    } <= names.keys() and "Any" not in names
 
 
 @pytest.mark.parametrize(
@@ -154,7 +163,7 @@ def test_a_frozen_batch_norm_uses_its_running_statistics_and_leaves_them(backend
 @pytest.mark.parametrize("duplicate", [lb.Model.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_trains_alike_and_apart(duplicate, backend):
     model = lb.Model(*classifier(dropout=True), backend=backend)
-    model.freeze("stem")
+    model.freeze(["stem"])
     model.train_step(GOOD, lb.SGD(0.1))
     other, before = duplicate(model), dict(model.weights)
     loss = other.train_step(GOOD, lb.SGD(0.1))

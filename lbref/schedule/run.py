@@ -146,6 +146,10 @@ class Run:
         """The first layer to make a NaN or an infinity, forward and then backward."""
         return first_nan(self.steps(error_signals))
 
+    def __repr__(self) -> str:
+        shapes = {name: y.shape for name, y in vars(self).get("outputs", {}).items()}
+        return f"<Run with outputs {shapes} and loss {vars(self).get('loss')}>"
+
     def _seeds(self, error_signals: Any) -> dict[Layer | None, Any]:
         if error_signals is None:
             require(

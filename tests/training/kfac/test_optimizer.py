@@ -102,7 +102,7 @@ def test_the_dearest_inverse_gets_a_rank_to_itself():
 
 @pytest.mark.parametrize("strategy", [{"height_groups": 2}, {"filter_groups": 2}])
 def test_other_strategies_are_refused_unless_their_layers_are_disabled(strategy):
-    settings = {"disable_layers": ["conv", "bn", "scores"]}
+    settings = {"disable_layers": ["conv", "bn", "steps", "scores"]}
 
     def rank(comm):
         with pytest.raises(ValueError, match="conv: K-FAC needs it split by sample"):
