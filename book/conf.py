@@ -20,3 +20,16 @@ autodoc_typehints = "none"
 # Sphinx reads only below this folder.
 shutil.rmtree(HERE / "course", ignore_errors=True)
 shutil.copytree(HERE.parent / "notebooks", HERE / "course", ignore=shutil.ignore_patterns(".*", "solutions"))
+
+
+def as_written(app, what, name, value, options, lines):
+    """After their first line, docstrings are laid out by hand, with equations and shapes."""
+    if lines:
+        summary, *body = lines
+        lines[:] = [summary.replace("*", r"\*"), ""]
+        if any(body):
+            lines += [".. code-block:: text", "", *["   " + line.replace("``", "") for line in body], ""]
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", as_written)
