@@ -189,8 +189,11 @@ def _compile(function: Callable[..., None], constants: dict[str, Any], name: str
     ]
     words = [Table(entry.args[0])[i].value for i in range(len(kinds))]
     arguments = [k(w if k is Int else _code.inttoptr(w, k.entry.as_pointer())) for k, w in zip(kinds, words)]
-    function(*arguments, **constants)
-    _code.ret(INT(0))
+    try:
+        function(*arguments, **constants)
+        _code.ret(INT(0))
+    finally:
+        _code = None  # a routine's name on disk is a hash of the globals that it can reach, this one too
 
     codegen.initialize_llvm()
     cpu = numba.config.CPU_NAME or llvm.get_host_cpu_name()

@@ -150,3 +150,13 @@ def test_a_damaged_file_a_changed_helper_and_another_cpu_all_compile_again(proje
 def test_a_cache_that_cannot_be_written_only_costs_time(project):
     project.cache.write_text("a file where the folder should be")
     assert project.run() == ("1 1 1 1", True)
+
+
+def test_a_routine_keeps_its_name_whatever_was_compiled_before_it(project):
+    (project.folder / "program.py").write_text(
+        "from lbref_onednn.unrolled import Int, routine, span\n"
+        "@routine\n"
+        "def idle(count: Int, *, version): list(span(count))\n"
+        "idle(version=1), idle(version=2)"
+    )
+    assert [project.run(), project.run()] == [("", True), ("", False)]
