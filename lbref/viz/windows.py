@@ -46,10 +46,9 @@ def plot_windows(windows: Mapping[str, Any], output: int) -> Any:
             for ticks, edges in (panel.set_yticks, rows), (panel.set_xticks, columns):
                 ticks(range(0, int(edges[-1] + 0.5), 2))
             panel.set_aspect("equal")
-            panel.tick_params(length=0, labelsize="small")
+            panel.tick_params(length=0, labelsize="small", labeltop=True, labelbottom=False)
             panel.spines[:].set_visible(False)
         above.set_title(literal(title), fontsize="medium")
-        below.set_xlabel("column")
     axes[0, 0].set_ylabel("input row")
     axes[1, 0].set_ylabel("output row")
     handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]

@@ -15,7 +15,7 @@ from ..checking import Rng, exercise, expect, expect_close, normal, sizes
 )
 def im2col(answer: Any, rng: Rng) -> None:
     channels, k, stride, dilation = sizes(rng, 4, 1, 3)
-    (x,) = normal(rng, (channels, rng.integers(8, 16)))
+    (x,) = normal(rng, (channels, *sizes(rng, 1, 8, 15)))
     expected = slide(x.shape[1:], k, stride, 0, dilation).unfold(x[None]).reshape(channels * k, -1)
     expect_close(f"X for {k=}, {stride=}, {dilation=}", answer(x, k, stride, dilation), expected)
 
@@ -35,6 +35,7 @@ def receptive_field(answer: Any, rng: Rng) -> None:
 @exercise(
     "Print positions. What does NumPy's += do when an index comes twice?",
     "np.add.at adds every time. So does a loop over the taps, as in fold.",
+    trials=50,  # most draws have no overlap
 )
 def input_gradient(answer: Any, rng: Rng) -> None:
     (stride, k), n = sizes(rng, 2, 1, 4), int(rng.integers(8, 16))
@@ -51,7 +52,7 @@ def input_gradient(answer: Any, rng: Rng) -> None:
     "y[padding:-padding] is empty if the padding is 0.",
 )
 def deconvolve(answer: Any, rng: Rng) -> None:
-    stride, padding, x, kernel = *sizes(rng, 1, 1, 3), int(rng.integers(3)), *_signal_and_kernel(rng)
+    stride, padding, (x, kernel) = int(rng.integers(1, 4)), int(rng.integers(3)), _signal_and_kernel(rng)
     expected, _ = ops.Deconvolution(stride, padding).forward(x[None, None], kernel[None, None])
     expect_close(f"y for {stride=}, {padding=}", answer(x, kernel, stride, padding), expected[0, 0])
 
@@ -70,7 +71,7 @@ def edge_padding_adjoint(answer: Any, rng: Rng) -> None:
     "Read a row of the transposed matrix from left to right. In which order do the taps come?",
 )
 def deconvolve_by_zeros(answer: Any, rng: Rng) -> None:
-    stride, x, kernel = *sizes(rng, 1, 1, 3), *_signal_and_kernel(rng)
+    stride, (x, kernel) = int(rng.integers(1, 4)), _signal_and_kernel(rng)
     expected, _ = ops.Deconvolution(stride).forward(x[None, None], kernel[None, None])
     expect_close("y", answer(x, kernel, stride), expected[0, 0])
 

@@ -14,7 +14,7 @@ from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
     "A one-sided difference cannot reach nine digits. Read the best step for a central one off the plot.",
 )
 def numerical_gradient(answer: Any, rng: Rng) -> None:
-    x, w = normal(rng, *[tuple(sizes(rng, rng.integers(1, 4), most=4))] * 2)
+    x, w = normal(rng, *[tuple(sizes(rng, int(rng.integers(1, 4)), most=4))] * 2)
     expect_close("the gradient", answer(lambda x: np.vdot(w, np.sin(x)), x), w * np.cos(x), 5e-9)
 
 

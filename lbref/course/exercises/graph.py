@@ -47,6 +47,4 @@ def backpropagate(answer: Any, rng: Rng) -> None:
     jacobian = np.array([[own.get(parent, 0) for parent in slopes] for own in slopes.values()])
     expected = np.linalg.inv(np.eye(len(slopes)) - jacobian)[-1]
     signals = answer(slopes)
-    expect_close(
-        "the list of error signals, in the layers' order,", [signals[name] for name in slopes], expected
-    )
+    expect_close("the list of error signals", [signals[name] for name in slopes], expected)

@@ -11,7 +11,7 @@ from ..checking import Rng, exercise, expect, expect_close, expect_within, norma
 
 
 @exercise(
-    "np.linalg.eigh diagonalises each factor. The eigenvalues of their Kronecker product are all the products.",
+    "np.linalg.eigh diagonalises each factor. A Kronecker product's eigenvalues are all the products.",
     "Turn the gradient into both eigenbases, divide entry by entry, and turn it back.",
     trials=3,
 )
