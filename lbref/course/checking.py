@@ -40,8 +40,10 @@ def exercise(*hints: str, trials: int = 8) -> Callable[[Judge], Judge]:
     """List a judge under its own name, which is the name of the function or class that students write."""
 
     def register(judge: Judge) -> Judge:
-        if EXERCISES.setdefault(judge.__name__, Exercise(judge, hints, trials)).judge is not judge:
+        known = EXERCISES.get(judge.__name__)
+        if known and known.judge.__module__ != judge.__module__:  # a cell may be run again
             raise ValueError(f"there are two exercises called {judge.__name__}")
+        EXERCISES[judge.__name__] = Exercise(judge, hints, trials)
         return judge
 
     return register

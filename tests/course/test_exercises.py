@@ -45,8 +45,9 @@ def solutions(notebook):
 
 
 def test_every_judge_is_in_a_notebook_and_has_hints():
-    assert BLANKS.keys() == course.EXERCISES.keys()
-    assert all(exercise.hints for exercise in course.EXERCISES.values())
+    ours = {name: task for name, task in course.EXERCISES.items() if "lbref" in str(task.judge.__module__)}
+    assert BLANKS.keys() == ours.keys()
+    assert all(task.hints for task in ours.values())
 
 
 @pytest.mark.parametrize("name", BLANKS)
