@@ -47,10 +47,9 @@ class MemoryPlan:
         for i, step in enumerate(steps):
             for slot in step.writes:
                 if slot.planned and slot not in homes:
-                    source = step.in_place[0] if step.in_place and step.in_place[1] is slot else None
-                    spent = source in homes and last[source] == i and step.reads.count(source) == 1  # type: ignore[index]
-                    fits = spent and source.spec.nbytes == slot.spec.nbytes  # type: ignore[union-attr]
-                    home = homes[slot] = homes[source] if fits else Buffer([], i, i)  # type: ignore[index]
+                    source = _overwritten(step, slot)
+                    spent = source and last[source] == i and homes.get(source)
+                    home = homes[slot] = spent or Buffer([], i, i)
                     home.slots.append(slot)
                     home.last = last[slot]
         self.buffers = list(dict.fromkeys(homes.values()))
@@ -87,6 +86,14 @@ class MemoryPlan:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
+
+
+def _overwritten(step: Step, slot: Slot) -> Slot | None:
+    """The slot whose memory a step could write ``slot`` into, if nothing reads it later."""
+    if not step.in_place or step.in_place[1] is not slot:
+        return None
+    source = step.in_place[0]
+    return source if step.reads.count(source) == 1 and source.spec.nbytes == slot.spec.nbytes else None
 
 
 def _place(buffers: Sequence[Buffer]) -> int:

@@ -95,7 +95,7 @@ class Backward:
         reads = _present([*doutputs, *inputs, *outputs, *task.saved.values(), *_only(dinputs, accumulate)])
         writes = _present([*dinputs, *scratch.values()])
         in_place = (doutputs[0], dinputs[0]) if kernel.in_place and doutputs[0] and dinputs[0] else None
-        self.steps += [Step(BACKWARD, layer, kernel.label, reads, writes, bind, in_place, task), *adds]  # type: ignore[arg-type]
+        self.steps += [Step(BACKWARD, layer, kernel.label, reads, writes, bind, in_place, task), *adds]
 
     def _targets(self, task: Task) -> tuple[list[Any], set[int], list[Step]]:
         """Where each input's gradient goes. The first share overwrites, and the later ones are added."""

@@ -49,7 +49,7 @@ class Run:
             self._first = engine.borrow(engine.checked_schedule(request, arrays), engine.store)
         self._first.load(arrays, self._counter)
         #: Kernels are planned for the gradients that they will be given, so other seeds need their own.
-        self._executions = {seeds: self._first}
+        self._executions: dict[tuple[Layer | None, ...], Execution] = {seeds: self._first}
         #: The execution that is ready for backward, which may ruin what forward saved.
         self._fresh: Execution | None = None
         self._last_backward: Execution | None = None
@@ -64,7 +64,7 @@ class Run:
     def collect(self) -> None:
         first = self._first
         self.outputs = {self.network.name(layer): first.result(layer) for layer in self.network.outputs}
-        self.loss = first.graph.objective and first.total(first.graph.objective)
+        self.loss = first.total(first.graph.objective) if first.graph.objective else None
 
     def backward(self, error_signals: Any = None) -> Gradients:
         """The gradients of the loss, or those that follow from error signals: ``{"scores": dy}``."""

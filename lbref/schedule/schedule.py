@@ -80,7 +80,7 @@ class Schedule:
         backward = Backward()
         for layer, tensor in self.seeds.items():
             if tensor in self.flowing:
-                backward.start(self.slots[tensor], "", None if layer else 1)  # type: ignore[index]
+                backward.start(self.slots[tensor], "", None if layer else 1)
         for task in reversed(self.tasks):
             backward.through(task)
         for key in self.trainable:  # a weight that the seeds do not depend on has a gradient of zero

@@ -10,7 +10,7 @@ from ..layers import Layer
 from ..ops import Array
 from ..viz.style import Table
 from .execution import Execution
-from .steps import BACKWARD, FORWARD
+from .steps import BACKWARD, FORWARD, Slot
 from .weights import Weights
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def frames(run: "Run", execution: Execution, phase: str) -> Iterator[Frame]:
         (step, calls) for step, calls in zip(execution.schedule.steps, execution.calls) if step.phase == phase
     ]
     final = {step.layer: step for step, _ in steps if step.layer in run.network.layers}
-    written = set()
+    written: set[Slot] = set()
     if phase == FORWARD:
         yield from (_frame(run, execution, phase, layer, set()) for layer in run.network.inputs.values())
     for step, calls in steps:
@@ -69,7 +69,7 @@ def frames(run: "Run", execution: Execution, phase: str) -> Iterator[Frame]:
             yield _frame(run, execution, phase, run.network.layers[step.layer], written)
 
 
-def _frame(run: "Run", execution: Execution, phase: str, layer: Layer, written: set[Any]) -> Frame:
+def _frame(run: "Run", execution: Execution, phase: str, layer: Layer, written: set[Slot]) -> Frame:
     network, schedule, name = run.network, execution.schedule, run.network.name(layer)
     kernels = [task.kernel.label for task in schedule.tasks if name in task.layers]
     inputs = {network.name(parent): execution.result(parent) for parent in layer.parents}
