@@ -21,8 +21,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("book/*.md"))) 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    if "onednn" in code(page):
-        available("onednn")
+    available("onednn")
     script = tmp_path / "page.py"
     script.write_text(code(page), encoding="utf-8")
     result = subprocess.run(

@@ -89,7 +89,7 @@ class Recurrent(Layer):
                     emit.weight(f"{key}_l{layer}{suffix}") for key in (*KEYS, "projection")
                 )
                 op = self.cell(reverse)
-                more = (next(cells), projection) if isinstance(op, ops.LSTM) else ()
+                more: tuple[Any, ...] = (next(cells), projection) if isinstance(op, ops.LSTM) else ()
                 if emit.int8:
                     op, x = self._in_int8(emit, op, x, layer)
                     more = more[:1]

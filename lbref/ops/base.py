@@ -73,7 +73,7 @@ class Receipt:
     """What a checked ``forward`` saved, and reads as, with the shape and dtype of each output."""
 
     def __init__(self, saved: Any, outputs: Any) -> None:
-        self.saved = saved.saved if isinstance(saved, Receipt) else saved
+        self.saved: Any = saved.saved if isinstance(saved, Receipt) else saved
         self.outputs = [(y.shape, y.dtype) for y in as_tuple(outputs)]
 
     def __getattr__(self, name: str) -> Any:
