@@ -37,7 +37,7 @@ def compare(comm: Communicator, name: str, net: zoo.Blueprint, samples: int) -> 
     choice = serial.choose_strategy(batch, costs, optimizer=optimizer)
     strategies: dict[str, Any] = {}
     predictions = []
-    for strategy in dict.fromkeys([L.ParallelStrategy(), *candidates(serial.network, comm.size)]):
+    for strategy in dict.fromkeys([L.ParallelStrategy(), *candidates(serial.network, comm.size, samples)]):
         strategies[str(Grid.of(strategy, comm.size))] = strategy
         known = choice.alternatives.get(strategy)
         predictions.append(known or serial.estimate(batch, costs, strategy, optimizer=optimizer))

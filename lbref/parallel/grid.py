@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 from math import prod
+from typing import Any
 
 from ..layers.strategy import AXES, ParallelStrategy
 from ..ops import Shape
 from ..ops.base import require
-from .partition import Box, Partition, block, volume
+from .partition import Partition, Range, block
 
 #: The axis of an activation that each axis of a grid cuts.
 ARRAY_AXIS = {"sample": 0, "depth": -3, "height": -2, "width": -1, "channel": 1, "filter": 1}
@@ -67,7 +68,8 @@ class Grid:
         )
         return replace(self, groups=groups, splits=splits) if dropped else self
 
-    @cached_property
+    @property
+    @lru_cache(maxsize=32)  # noqa: B019 (most layers have equal grids)
     def pieces(self) -> dict[int, dict[str, int]]:
         """Each rank's piece along each axis. Of the ranks that share a piece, only the first is here."""
         pieces = {}
@@ -83,20 +85,21 @@ class Grid:
         Ranks that differ only along other grid axes get copies.
         """
 
-        def box(piece: Mapping[str, int]) -> Box | None:
-            ranges = []
-            for i, length in enumerate(shape):
-                unit = units.get(i, 1)
-                start, stop = 0, length // unit
-                for axis in by.get(i, ()):
-                    first, last = block(stop - start, self.splits[axis], piece[axis])
-                    start, stop = start + first, start + last
-                ranges.append((start * unit, stop * unit))
-            return tuple(ranges) if volume(tuple(ranges)) else None
+        @cache  # thousands of ranks may share a few ranges
+        def along(i: int, indices: tuple[int, ...]) -> Range | None:
+            unit = units.get(i, 1)
+            start, stop = 0, shape[i] // unit
+            for axis, index in zip(by.get(i, ()), indices):
+                first, last = block(stop - start, self.splits[axis], index)
+                start, stop = start + first, start + last
+            return (start * unit, stop * unit) if start < stop else None
 
-        return Partition(
-            shape, tuple(box(self.pieces[r]) if r in self.pieces else None for r in range(self.size))
-        )
+        boxes: list[Any] = [None] * self.size
+        cuts = [by.get(i, ()) for i in range(len(shape))]
+        for rank, piece in self.pieces.items():
+            box = [along(i, tuple(map(piece.get, axes))) for i, axes in enumerate(cuts)]
+            boxes[rank] = None if None in box else tuple(box)
+        return Partition(shape, tuple(boxes))
 
     def cuts(self, ndim: int) -> dict[int, list[str]]:
         """The grid axes that cut each axis of an activation."""

@@ -24,7 +24,7 @@ def whole(shape: Shape) -> Box:
 
 
 def extent(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
+    return tuple([stop - start for start, stop in box])
 
 
 def volume(box: Box | None) -> int:
@@ -34,8 +34,12 @@ def volume(box: Box | None) -> int:
 def intersect(a: Box | None, b: Box | None) -> Box | None:
     if a is None or b is None:
         return None
-    common = tuple((max(i, j), min(m, n)) for (i, m), (j, n) in zip(a, b))
-    return common if all(start < stop for start, stop in common) else None
+    common = []
+    for (i, m), (j, n) in zip(a, b):
+        if not (i < m and j < n and i < n and j < m):
+            return None
+        common.append((max(i, j), min(m, n)))
+    return tuple(common)
 
 
 def relative(box: Box, to: Box) -> Box:
@@ -67,7 +71,8 @@ class Partition:
     @classmethod
     def copies(cls, shape: Shape, ranks: Collection[int], size: int) -> "Partition":
         """The whole tensor on each of ``ranks``, in a world of ``size``."""
-        return cls(shape, tuple(whole(shape) if rank in ranks else None for rank in range(size)))
+        box = whole(shape)
+        return cls(shape, tuple(box if rank in ranks else None for rank in range(size)))
 
     def box(self, rank: int) -> Box:
         return self.boxes[rank] or ((0, 0),) * len(self.shape)

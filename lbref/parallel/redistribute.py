@@ -100,7 +100,7 @@ class Redistribute(Op):
             entries[piece.peer] += volume(piece.box)
         return {peer: count for peer, count in entries.items() if peer != self.rank}
 
-    @property
+    @cached_property
     def mail_size(self) -> int:
         """The room for all that is sent and received, in entries."""
         return sum(self.messages().values()) + sum(self.messages(backward=True).values())

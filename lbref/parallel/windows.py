@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -54,9 +55,11 @@ class Product:
         positions = grid.cut(y.shape, {**grid.cuts(len(y.shape)), 1: ()})
         needs: list[Box | None] = [None] * grid.size
         makes: list[Box | None] = [None] * grid.size
+        # Ranks that differ only in their samples or channels have the same positions, and the same halos.
+        inputs, self._halos = cache(self._inputs), cache(self._halos_of)
         for rank, (box, reads, writes) in enumerate(zip(positions.boxes, channels.boxes, filters.boxes)):
             if box and reads and writes:
-                needs[rank] = box[0], *reads, *(self._inputs(box[2:]) or whole(x.shape[2:]))
+                needs[rank] = box[0], *reads, *(inputs(box[2:]) or whole(x.shape[2:]))
                 makes[rank] = box[0], *writes, *box[2:]
         self.needs = Partition(x.shape, tuple(needs))
         self.makes = Partition(y.shape, tuple(makes), partial=self.groups == 1 and grid.splits["channel"] > 1)
@@ -123,20 +126,25 @@ class Product:
 
     def _taps(self, slabs: Partition, borders: Partition) -> Tensor:
         """Just the taps of the kernel that reach the halo: for a kernel 3 wide, a third."""
+        taps = cache(partial(halo.taps, self.window))
         boxes = [
-            held and slab and border and (*held[:2], *halo.taps(self.window, border[2:], slab[2:]))
+            held and slab and border and (*held[:2], *taps(border[2:], slab[2:]))
             for held, slab, border in zip(self.weights.partition.boxes, slabs.boxes, borders.boxes)
         ]
         return self.own.fetch(self.weights, Partition(self.weights.partition.shape, tuple(boxes)), "taps")
 
     def _sides(self, rank: int) -> list[Any]:
         """For each side of a rank's block: the halo there and the outputs that read it, or None."""
-        need, made, sides = self.needs.box(rank), self.makes.box(rank), []
-        for slab in halo.slabs(self.x.partition.box(rank)[2:], need[2:]):
-            near = halo.touching(self.window, made[2:], slab)
-            read = near and intersect(slab, halo.needed(self.window, near))
-            sides.append(((*need[:2], *read), (*made[:2], *near)) if near and read else None)
-        return sides
+        need, made = self.needs.box(rank), self.makes.box(rank)
+        halos = self._halos(self.x.partition.box(rank)[2:], need[2:], made[2:])
+        return [read and ((*need[:2], *read), (*made[:2], *near)) for read, near in halos]
+
+    def _halos_of(self, owned: Box, need: Box, made: Box) -> list[Any]:
+        halos = []
+        for slab in halo.slabs(owned, need):
+            near = halo.touching(self.window, made, slab)
+            halos.append((near and intersect(slab, halo.needed(self.window, near)), near))
+        return halos
 
 
 def _features(grid: Grid, axis: str, count: int, groups: int) -> Partition:

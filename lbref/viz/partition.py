@@ -1,5 +1,6 @@
 """Which rank holds which box of a tensor, and what it needs of the others' boxes."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,14 @@ def plot_partition(
     """
     from matplotlib.patches import Rectangle
 
-    ndim, held = len(shape), {rank: tuple(box) for rank, box in enumerate(boxes) if box}
-    wanted = [(rank, tuple(box)) for rank, own in enumerate(halos) for box in own if box]
+    if len(shape) < 2:  # a vector is drawn as a matrix of one row
+        rows_of = [[box and ((0, 1), *box) for box in own] for own in (boxes, *halos)]
+        return plot_partition((1, *shape), rows_of[0], rows_of[1:], title, ["", *(names or ["entry"])])
+    ndim = len(shape)
+    held: dict[int, Box] = {rank: tuple(box) for rank, box in enumerate(boxes) if box}
+    wanted: list[tuple[int, Box]] = [
+        (rank, tuple(box)) for rank, own in enumerate(halos) for box in own if box
+    ]
     names = names or [
         "sample",
         "channel",
@@ -38,7 +45,9 @@ def plot_partition(
     spatial = any(cut[2:])
     down, across = sorted(sorted(range(ndim), key=lambda a: (spatial and a > 1, cut[a], a))[-2:])
     others = [axis for axis in range(ndim) if axis not in (down, across)]
-    pieces = sorted({tuple(box[axis] for axis in others) for box in held.values()})
+    # A shuffle fetches other samples and channels, so its boxes cut the panels too. A halo does not.
+    edges = [sorted({edge for box in (every if a < 2 else held.values()) for edge in box[a]}) for a in others]
+    pieces = list(itertools.product(*map(itertools.pairwise, edges)))
     shown = pieces[:MOST_PANELS]
 
     columns = min(len(shown), 4)

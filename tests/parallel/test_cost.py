@@ -128,6 +128,7 @@ def test_thousands_of_ranks():
     model = cnn(64).model(backend="reference")
     trace = model.estimate(128, CostModel(trees=True), S(height_groups=4, width_groups=4), ranks=2048)
     assert "2,048 ranks, predicted" in repr(trace)
+    assert trace.traffic.shape == (2, 2048)
     neighbours = {
         rank: next(sorted(e.bytes_to) for e in events if e.label == "halo for conv" and e.bytes_to)
         for rank, events in trace.events.items()
@@ -149,7 +150,7 @@ def test_the_choice_is_as_good_as_an_exhaustive_search():
     assert choice.prediction.seconds <= 1.03 * best
     assert choice.prediction.seconds < min(trace.seconds for trace in choice.alternatives.values())
     assert choice.strategies["first"] == S(sample_groups=2) != choice.strategies["wide"]
-    assert model.estimate(8, costs, choice.strategies, ranks=2) == choice.prediction
+    assert model.estimate(8, costs, choice, ranks=2) == choice.prediction
 
 
 def test_a_memory_limit_is_kept_or_refused():
@@ -166,7 +167,7 @@ def chosen_loss(comm, seed, size):
     builder = Builder(seed, size)
     network = builder.network()
     serial = lb.Model(*network, backend="reference", dtype="float64")
-    choice = serial.choose_strategy(builder.inputs, calibrate(comm))
+    choice = serial.choose_strategy(builder.inputs, CostModel(live=comm))
     model = serial.copy(comm=comm, parallel_strategy=choice.strategies)
     assert choice.prediction.source == "predicted from timed kernels"
     assert (choice.prediction.traffic == model.trace(builder.inputs, repeats=1).traffic).all()
@@ -191,6 +192,13 @@ def test_from_a_notebook(mpiexec):
     kept = pickle.loads(pickle.dumps(costs))
     assert kept == costs != CostModel()
     assert "a flop rate" in repr(model.estimate(batch, kept, ranks=2))
+
+
+def test_a_cost_model_leaves_its_ranks_behind():
+    costs = lb.simulate(2, calibrate)[0]
+    with pytest.raises(RuntimeError, match="simulation has ended"):
+        costs.live.barrier()
+    assert "a flop rate" in repr(cnn().model(backend="reference").estimate(4, costs, ranks=2))
 
 
 def test_strategies_by_layer_are_exported(tmp_path):

@@ -62,7 +62,7 @@ def _slices(ranges: Sequence[range]) -> Box:
     return tuple(slice(r.start, r.stop, r.step) for r in ranges)
 
 
-def _boxes(shape: Shape, threads: int) -> list[Box]:
+def _boxes(shape: Shape, threads: int) -> Iterator[Box]:
     """Boxes of up to ``WINDOWS`` entries, each of them a run in row-major order."""
     most = min(WINDOWS, -(-prod(shape) // threads))
     axis = next(i for i in range(len(shape)) if prod(shape[i + 1 :]) <= most)
@@ -70,7 +70,7 @@ def _boxes(shape: Shape, threads: int) -> list[Box]:
         shape[axis], most // prod(shape[axis + 1 :]), parts=1 if prod(shape[:axis]) > 1 else threads
     )
     outer = [[range(i, i + 1) for i in range(size)] for size in shape[:axis]]
-    return [_slices(box) for box in itertools.product(*outer, runs)]
+    return map(_slices, itertools.product(*outer, runs))
 
 
 class Unfolding:
@@ -155,7 +155,7 @@ class UnfoldedProduct(Product):
             left, right = unfolding.unfolded(padded, phase), unfolding.matrices(kernel)
             own = np.s_[:, :, *_slices([axis.targets for axis in phase])]
             out, base = (unfolding.grouped((target if a is None else a)[own]) for a in (target, addend))
-            boxes = _boxes(out.shape[1:-1], self.threads)
+            boxes = list(_boxes(out.shape[1:-1], self.threads))
             for i, box in enumerate(boxes):
                 added = None if addend is None else base[:, *box]
                 steps = multiply(
@@ -174,8 +174,10 @@ class UnfoldedGradient(WeightGradient):
 
     def __init__(self, shape: Geometry) -> None:
         self.shape, self.unfolding, threads = shape, Unfolding(shape), threads_for(4 * shape.multiplications)
-        self.shares = deal(_boxes((shape.batch, *shape.window.outputs), threads), threads)
-        partial = Spec((len(self.shares), shape.kernel.size), np.float32)
+        # The boxes are listed only when it is bound, so that planning is quick for a batch of any size.
+        self.windows, self.threads = (shape.batch, *shape.window.outputs), threads
+        busy = len(list(itertools.islice(_boxes(self.windows, threads), threads)))
+        partial = Spec((busy, shape.kernel.size), np.float32)
         self.workspace = Workspace(self.unfolding.spec, partial)
         self.scratch = self.workspace.spec
 
@@ -193,7 +195,8 @@ class UnfoldedGradient(WeightGradient):
                 right, addend = unfolding.matrices(dy[box]), total if i else None
                 yield from multiply(total, left, right, addend=addend, diagonal=unfolding.diagonal)
 
-        shares = [list(steps(*own)) for own in zip(self.shares, partial)]
+        boxes = deal(list(_boxes(self.windows, self.threads)), self.threads)
+        shares = [list(steps(*own)) for own in zip(boxes, partial, strict=True)]
         return [*calls, program(shares), *add_rows(dweights.ravel("K"), partial)]
 
 

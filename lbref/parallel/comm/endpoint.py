@@ -110,6 +110,7 @@ class Endpoint:
         self.run: Hashable = None
         # While a model takes steps, a first interrupt only asks for all ranks to stop after the same one.
         self.stepping = self.asked_to_stop = False
+        self.ended = False  # a simulated rank's thread has gone, and its peers' too
         self.enter(0)
 
     def enter(self, epoch: int) -> None:
@@ -141,6 +142,8 @@ class Endpoint:
             self.enter(self.epoch + 1)
 
     def enlist(self, request: Request) -> None:
+        if self.ended:
+            raise RuntimeError("this communicator's simulation has ended")
         if self.rank in self.failures:
             raise PeerFailed(f"communication has stopped for this run: {self.failures[self.rank]}")
         request.finished = False

@@ -46,6 +46,7 @@ def simulate(
             own_args, own_kwargs = copy()
             result = function(Communicator(endpoint), *own_args, **own_kwargs)
             endpoint.finish()
+            endpoint.ended = True
             ended.put((rank, result, None))
         except BaseException as error:
             ended.put((rank, None, error))

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from math import inf, isqrt, prod
 
 from ...layers import Input, Network, ParallelStrategy, ancestry
@@ -21,11 +22,13 @@ from ..comm import Communicator
 from ..grid import FEATURES, Grid
 from ..layout import Layout, layer_axes
 from ..partition import intersect, volume
-from .estimate import Bill, bills, estimate, typical_ranks
+from .estimate import Bill, affordable, bills, estimate, followed_ranks, predicted, typical_ranks
 from .machine import CostModel
 from .trace import Trace
 from .workload import Workload
 
+#: At most this many divisors of the number of ranks are tried.
+DIVISORS = 5
 #: This many strategies, the best by the formula alone, are looked at more closely.
 SHORTLIST = 6
 #: A mix must be predicted to take less than this share of the best plain strategy's time.
@@ -61,7 +64,7 @@ class Choice:
             str(Grid.of(s, size)): t for s, t in self.alternatives.items()
         }
         rows = [(name, 1e3 * trace.seconds, trace.peak_memory) for name, trace in traces.items()]
-        caption = f"On {size:,} ranks, {source}. Chosen: {self.summary}."
+        caption = f"Chosen for {size:,} rank{'s' * (size > 1)}: {self.summary}. All figures are {source}."
         return Table(("strategy", "ms a step", "bytes a rank"), rows, caption)
 
     def __repr__(self) -> str:
@@ -71,12 +74,16 @@ class Choice:
         return self.table()._repr_html_()
 
 
-def candidates(network: Network, size: int) -> Iterator[ParallelStrategy]:
+def candidates(network: Network, size: int, samples: int) -> Iterator[ParallelStrategy]:
     """For each divisor, that many ranks along one axis, or spread over all spatial or both feature axes."""
     usable = set().union(*[layer_axes(x) for x in network.names if not isinstance(x, Input)])
     spatial = [axis for axis in AXES[1:] if axis in usable and axis not in FEATURES]
     families = [spatial[:1], spatial[:2], spatial, *[[axis] for axis in spatial], FEATURES, *zip(FEATURES)]
-    for count in (count for count in range(2, size + 1) if size % count == 0):
+    counts = [count for count in range(2, size + 1) if size % count == 0]
+    if len(counts) > DIVISORS:  # some of those that leave no rank without a sample
+        counts = [count for count in counts if size // count <= samples]
+        counts = [counts[(len(counts) - 1) * i // (DIVISORS - 1)] for i in range(DIVISORS)]
+    for count in counts:
         # With many ranks, thin slices along a single spatial axis lose to boxes.
         for axes in filter(None, families if count <= 4 else [spatial, FEATURES, *zip(FEATURES)]):
             groups = dict.fromkeys(axes, 1)
@@ -91,12 +98,16 @@ def _primes(number: int) -> Iterator[int]:
         number //= prime
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Option:
     """A strategy for the whole network, and its bills on some ranks."""
 
     layout: Layout
     bills: Mapping[int, Bill]
+
+    @property
+    def seconds(self) -> float:
+        return max(bill.seconds.total() for bill in self.bills.values())
 
     def price(self, layers: list[str], per_byte: float) -> float:
         return max(sum(b.seconds[x] + per_byte * b.nbytes[x] for x in layers) for b in self.bills.values())
@@ -111,23 +122,27 @@ class Option:
 def choose(live: Communicator | None, costs: CostModel, work: Workload, size: int, limit: float) -> Choice:
     network, search = work.network, Search(costs, work)
 
-    def option(layout: Layout, timing: Communicator | None) -> Option:
-        return Option(layout, bills(timing, costs, work, layout, typical_ranks(layout)))
+    def sketch(strategy: ParallelStrategy | None) -> Option:
+        layout = Layout(network, size, strategy)
+        return Option(layout, bills(None, costs, work, layout, typical_ranks(layout)))
 
-    rough = [option(Layout(network, size), None)]
-    for strategy in dict.fromkeys(candidates(network, size)):
+    def refined(option: Option) -> Option:
+        layout, ranks = option.layout, followed_ranks(option.layout)
+        known = not live and ranks == list(option.bills)
+        return option if known else Option(layout, bills(live, costs, work, layout, ranks))
+
+    sketches = [sketch(None)]
+    for strategy in dict.fromkeys(candidates(network, size, search.samples)):
         with suppress(ValueError):  # some layer cannot be split in this way
-            rough.append(option(Layout(network, size, strategy), None))
-
-    # Those that the formula's own mixes use come first, and then the quickest.
-    everything = list(network.layers)
-    used = [o for path in search.paths(rough, limit) for o in path]
-    shortlist = [*used, *sorted(rough, key=lambda o: o.price(everything, 0))]
-    layouts = list(dict.fromkeys(o.layout for o in shortlist))[
-        : max(SHORTLIST, len({o.layout for o in used}))
-    ]
-    options = [option(layout, live) for layout in layouts]
-    plain = {layout.default: estimate(live, costs, work, layout) for layout in layouts}
+            sketches.append(sketch(strategy))
+    # The shortlist has the quickest, and all that the formula's own mixes use.
+    sketches.sort(key=lambda option: option.seconds)
+    quickest = [option for option in sketches[:SHORTLIST] if option.seconds <= 3 * sketches[0].seconds]
+    shortlist = dict.fromkeys(itertools.chain(quickest, *search.paths(sketches, limit)))
+    if not all(affordable(option.seconds, option.bills[0].memory.total) for option in shortlist):
+        live = None  # so that timed kernels do not compete with the formula's
+    options = list(map(refined, shortlist))
+    plain = {option.layout.default: predicted(size, option.bills) for option in options}
 
     tried = [(search.strategies([o] * len(search.blocks)), plain[o.layout.default], 1.0) for o in options]
     for path in search.paths(options, limit):
@@ -145,7 +160,7 @@ def choose(live: Communicator | None, costs: CostModel, work: Workload, size: in
 
 
 class Search:
-    """A block is a layer with a kernel or matrix, and those after it. It is split as one, and so stays fused."""
+    """A block is a layer with a kernel or matrix, and those after it. It is split as one, to stay fused."""
 
     def __init__(self, costs: CostModel, work: Workload) -> None:
         self.costs, network = costs, work.network
@@ -154,6 +169,8 @@ class Search:
         lowered = lower_request(network, request._replace(results=tuple(needed)), work.shapes)
         self.shapes = {network.name(layer): y.shape for layer, y in lowered.results.items()}
         self.network, self.passes = network, 2 if request.seeds else 1
+        self.samples = max([1, *[shape[0] for shape in work.shapes.values()]])
+        self._move = cache(self._move_price)
         self.blocks: list[list[str]] = []
         self.place: dict[str, int] = {}
         for name, layer in network.layers.items():
@@ -175,11 +192,11 @@ class Search:
         """The quickest mix. With a limit, ever smaller ones follow."""
         yield self._shortest(options, 0)
         if limit < inf:
-            seconds = min(option.price(list(self.place), 0) for option in options)
+            seconds = min(option.seconds for option in options)
             yield from (self._shortest(options, seconds / limit * 2.0**k) for k in range(-6, 12))
 
     def _shortest(self, options: list[Option], per_byte: float) -> list[Option]:
-        """Viterbi's algorithm. It is exact for a chain; a skip connection is priced on the paths that survive."""
+        """Viterbi's algorithm. It is exact for a chain; a skip is priced on the paths that survive."""
         best: list[tuple[float, list[Option]]] = [(0, [])]
         for block in self.blocks:
             extended = []
@@ -207,7 +224,7 @@ class Search:
                     )
         return self.passes * seconds
 
-    def _move(self, source: Grid, target: Grid, shape: Shape) -> float:
+    def _move_price(self, source: Grid, target: Grid, shape: Shape) -> float:
         """A rough price, from the first rank's boxes. The mix that wins is priced in full afterwards."""
         if source == target:
             return 0

@@ -15,14 +15,13 @@ from ..kernels import Borders, Starting, Waiting
 from ..layout import Layout
 from .machine import CostModel
 from .rehearse import Silence, rehearse
-from .trace import COMMUNICATE, COMPUTE, PACK, Event, Memory, Split, Trace
+from .trace import COMMUNICATE, COMPUTE, Event, Memory, Split, Trace
 from .workload import (
     Transfer,
     Workload,
-    communicates,
     copies,
+    event_of,
     flops,
-    label,
     live_bytes,
     memory,
     splits,
@@ -32,8 +31,6 @@ from .workload import (
 
 #: Up to this many ranks are all followed, and of more a typical few. More than MOST_RANKS are refused.
 FOLLOWED, MOST_RANKS = 16, 1 << 16
-#: A rank's kernels are timed only if the formula gives its step less than this, in seconds and in bytes.
-LONGEST_TIMED, LARGEST_TIMED = 2.0, 2 << 30
 
 
 class Item(NamedTuple):
@@ -71,11 +68,17 @@ def rank_count(ranks: int | None, costs: CostModel, comm: Communicator | None) -
 
 
 def estimate(live: Communicator | None, costs: CostModel, work: Workload, layout: Layout) -> Trace:
-    ranks = range(layout.size) if layout.size <= FOLLOWED else typical_ranks(layout)
-    found = bills(live, costs, work, layout, ranks)
-    how = "timed kernels" if found[0].timed else "a flop rate"
+    return predicted(layout.size, bills(live, costs, work, layout, followed_ranks(layout)))
+
+
+def predicted(size: int, found: Mapping[int, Bill]) -> Trace:
+    how = "timed kernels" if all(bill.timed for bill in found.values()) else "a flop rate"
     held = {rank: bill.memory for rank, bill in found.items()}
-    return Trace(layout.size, timeline(found), held, found[0].splits, f"predicted from {how}")
+    return Trace(size, timeline(found), held, found[0].splits, f"predicted from {how}")
+
+
+def followed_ranks(layout: Layout) -> list[int]:
+    return list(range(layout.size)) if layout.size <= FOLLOWED else typical_ranks(layout)
 
 
 def typical_ranks(layout: Layout) -> list[int]:
@@ -90,10 +93,15 @@ def typical_ranks(layout: Layout) -> list[int]:
     return sorted(ranks)
 
 
+def affordable(seconds: float, nbytes: int) -> bool:
+    """Whether a step that the formula gives this length and size is worth timing."""
+    return seconds < 2 and nbytes < 2 << 30
+
+
 def bills(
     live: Communicator | None, costs: CostModel, work: Workload, layout: Layout, ranks: Sequence[int]
 ) -> dict[int, Bill]:
-    """The ``live`` ranks take one of ``ranks`` each, in turns. Spare ones repeat some, to load the machine."""
+    """The ``live`` ranks take one of ``ranks`` each, in turns. Spare ones repeat some, as a load."""
     me, size = (live.rank, live.size) if live else (0, 1)
     found: dict[int, Bill] = {}
     for turn in range(0, len(ranks), size):
@@ -101,7 +109,7 @@ def bills(
         engine, schedule = work.compile(layout, rank, Silence())
         seconds, held = _formula(costs, work, engine, schedule), memory(engine, schedule, work.optimizer)
         timed = False
-        if live and all(live.share(sum(seconds) < LONGEST_TIMED and held.total < LARGEST_TIMED)):
+        if live and all(live.share(affordable(sum(seconds), held.total))):
             seconds, timed = rehearse(work, engine, schedule, live), True
         bill = Bill(held, {} if rank else dict(splits(schedule)), timed)
         _itemize(bill, costs, work, engine, schedule, seconds)
@@ -144,22 +152,20 @@ def _itemize(
             bill.seconds[layer] += share * item.seconds  # type: ignore[assignment]
 
     def poll(phase: str, name: str) -> Item:
-        event = Event(COMMUNICATE, phase, "", name, 0, 0)
+        event = Event(COMMUNICATE, phase, "", name)
         return Item(event, costs.transfer(size - 1, 0, collective=True), name, range(size))
 
     add(poll(FORWARD, "agree"))
-    add(Item(Event(COMPUTE, FORWARD, "", "load", 0, 0, live[0]), seconds[0]))
+    add(Item(Event(COMPUTE, FORWARD, "", "load", live=live[0]), seconds[0]))
     for step, own, alive in zip(schedule.steps, seconds[1:], live):
-        event = Event(
-            PACK if communicates(step) else COMPUTE, step.phase, step.layer, label(step), 0, 0, alive
-        )
+        event = event_of(step, alive)
         add(Item(event, own))
         if moved := transfer(step, engine.placement.rank):
             add(
                 _messages(costs, step, event, moved), step.bucket.keys if isinstance(step, BucketStep) else ()
             )
     if work.request.seeds:
-        add(Item(Event(COMPUTE, UPDATE, "", "optimizer", 0, 0, live[-1]), seconds[-1]), schedule.trainable)
+        add(Item(Event(COMPUTE, UPDATE, "", "optimizer", live=live[-1]), seconds[-1]), schedule.trainable)
         add(poll(UPDATE, "loss"))
 
     for key, spec in specs.items():
@@ -191,7 +197,7 @@ def _messages(costs: CostModel, step: Step, event: Event, moved: Transfer) -> It
 
 
 def timeline(found: Mapping[int, Bill]) -> dict[int, list[Event]]:
-    """Run the ranks in turn, each until it has to wait. Peers that are not followed are taken to be on time."""
+    """Run the ranks in turn, each until it has to wait. Peers that are not followed count as punctual."""
     arrivals: dict[tuple[int, Any], float] = {}
     events: dict[int, list[Event]] = {rank: [] for rank in found}
 

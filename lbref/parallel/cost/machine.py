@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 #: Bytes in the message that measures bandwidth: more than a core's own caches hold.
 LARGE = 1 << 22
+DURATION = 1.0  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,8 @@ class CostModel:
     Units are seconds and bytes. The defaults stand for one core of a desktop; ``calibrate`` measures yours.
 
     trees: m messages of a collective cost log2(m + 1) latencies, as in MPI's own. lbref's cost m.
-    live: a cluster or communicator on which to time kernels, in place of the second formula. It stays behind
-        when the model is pickled.
+    live: a cluster or communicator on which to time kernels, in place of the second formula. A communicator
+        stays behind when the cost model leaves its rank.
     """
 
     latency: float = 2e-5
@@ -61,7 +62,7 @@ class CostModel:
         """``function(comm, *arguments)`` on the live ranks, or else here with None for ``comm``."""
         if isinstance(self.live, Cluster):
             return self.live.run(function, *arguments)[0]
-        return function(self.live, *arguments)
+        return function(None if self.live is None or self.live.endpoint.ended else self.live, *arguments)
 
     def offline(self) -> "CostModel":
         """The same figures without the live ranks."""
@@ -97,11 +98,22 @@ def _measure(comm: Communicator) -> CostModel:
         return lambda: plan.start().wait()
 
     a, b, c = np.ones((3, 512, 512), np.float32)
-    x, y = np.ones((2, LARGE), np.float32)
-    latency = seconds(ring(8), 101)
+    x, y = np.ones((2, 2 * LARGE), np.float32)
+    probes = (
+        (ring(8), 31),
+        (ring(LARGE), 5),
+        (partial(np.matmul, a, b, out=c), 3),
+        (partial(np.add, x, y, out=x), 3),
+    )
+    # Ranks that have just woken may share a core for a while, so the best of many rounds is taken.
+    rounds: list[list[float]] = []
+    deadline = time.monotonic() + DURATION
+    while len(rounds) < 2 or all(comm.share(time.monotonic() < deadline)):
+        rounds.append([seconds(*probe) for probe in probes])
+    latency, large, product, sweep = map(min, zip(*rounds))
     return CostModel(
         latency=latency,
-        bandwidth=LARGE / max(seconds(ring(LARGE), 15) - latency, latency),
-        flop_rate=2 * 512**3 / seconds(partial(np.matmul, a, b, out=c), 9),
-        memory_bandwidth=3 * x.nbytes / seconds(partial(np.add, x, y, out=x), 9),
+        bandwidth=LARGE / max(large - latency, latency),
+        flop_rate=2 * 512**3 / product,
+        memory_bandwidth=3 * x.nbytes / sweep,
     )

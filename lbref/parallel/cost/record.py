@@ -11,7 +11,7 @@ from ...schedule import Engine, Execution, Request
 from ...schedule.steps import FORWARD, UPDATE
 from ..comm.traffic import Traffic
 from .trace import COMMUNICATE, COMPUTE, PACK, Event, Trace
-from .workload import communicates, label, live_bytes, memory, splits
+from .workload import event_of, live_bytes, memory, splits
 
 
 class Part(NamedTuple):
@@ -24,16 +24,16 @@ class Part(NamedTuple):
 
 def parts(engine: Engine, execution: Execution, load: Call, optimizer: Any) -> list[Part]:
     schedule, live = execution.schedule, live_bytes(execution.schedule)
-    found = [Part(0, Event(COMPUTE, FORWARD, "", "load", 0, 0, live[0]), load)]
+    found = [Part(0, Event(COMPUTE, FORWARD, "", "load", live=live[0]), load)]
     for i, (step, calls) in enumerate(zip(schedule.steps, execution.calls)):
+        event = event_of(step, live[i])
         # Of an exchange's calls, the backend makes the copies, and those for the host move the messages.
-        for moves, run in itertools.groupby(calls, lambda c: communicates(step) and hasattr(c, "on_host")):  # noqa: B023
-            kind = COMMUNICATE if moves else PACK if communicates(step) else COMPUTE
-            event = Event(kind, step.phase, step.layer, label(step), 0, 0, live[i])
-            found.append(Part(i + 1, event, engine.backend.replay(list(run))))
+        for on_host, run in itertools.groupby(calls, lambda call: hasattr(call, "on_host")):
+            kind = COMMUNICATE if on_host and event.kind == PACK else event.kind
+            found.append(Part(i + 1, event._replace(kind=kind), engine.backend.replay(list(run))))
     if schedule.request.seeds:
         update = partial(optimizer.update, engine, schedule.trainable, execution)
-        found.append(Part(len(live), Event(COMPUTE, UPDATE, "", "optimizer", 0, 0, live[-1]), update))
+        found.append(Part(len(live), Event(COMPUTE, UPDATE, "", "optimizer", live=live[-1]), update))
     return found
 
 
@@ -66,10 +66,10 @@ def record(
 
     steps = parts(engine, execution, partial(execution.load, arrays, engine.counter), optimizer)
     agree = partial(engine.checked_schedule, request, arrays)
-    steps.insert(0, Part(0, Event(COMMUNICATE, FORWARD, "", "agree", 0, 0), agree))
+    steps.insert(0, Part(0, Event(COMMUNICATE, FORWARD, "", "agree"), agree))
     if request.seeds:
         total = partial(execution.total, execution.graph.objective)
-        steps.append(Part(0, Event(COMMUNICATE, UPDATE, "", "loss", 0, 0), total))
+        steps.append(Part(0, Event(COMMUNICATE, UPDATE, "", "loss"), total))
 
     runs = []
     for _ in range(repeats + 1):  # the first one only warms up

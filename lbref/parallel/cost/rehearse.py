@@ -1,6 +1,7 @@
 """Timing one rank's real kernels without its peers, which need not exist."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,8 @@ from .record import clock, parts
 from .trace import COMMUNICATE
 from .workload import Workload
 
-REPEATS = 5
+#: A step is timed this often, or for this many seconds.
+REPEATS, DURATION = 9, 0.5
 
 
 class Silence:
@@ -56,13 +58,15 @@ def rehearse(work: Workload, engine: Engine, schedule: Schedule, live: Communica
             backend.upload(buffer, values[x])
         execution.prepare(engine.counter)
 
-    steps, runs = parts(engine, execution, load, work.optimizer), []
-    for _ in range(REPEATS + 1):  # the first one only warms up
-        live.barrier()
-        with np.errstate(all="ignore"):
-            runs.append(clock(steps, backend, Traffic([], [])))
+    steps = parts(engine, execution, load, work.optimizer)
+    run = np.errstate(all="ignore")(lambda: clock(steps, backend, Traffic([], [])))
+    run()  # to warm up
+    live.barrier()
+    deadline, runs = time.monotonic() + DURATION, [run()]
+    while len(runs) < REPEATS and all(live.share(time.monotonic() < deadline)):
+        runs.append(run())
     seconds = [0.0] * (len(schedule.steps) + 2)
-    for part, *events in zip(steps, *runs[1:]):
+    for part, *events in zip(steps, *runs):
         if part.event.kind != COMMUNICATE:
             seconds[part.position] += statistics.median(event.stop - event.start for event in events)
     return seconds

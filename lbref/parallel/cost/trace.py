@@ -22,14 +22,14 @@ KINDS = COMPUTE, PACK, COMMUNICATE = "compute", "pack", "communicate"
 
 
 class Event(NamedTuple):
-    """``start`` and ``stop`` are seconds into the step. ``live`` is the bytes of the arena that are in use."""
+    """``start`` and ``stop`` are seconds into the step. ``live`` is the bytes in use in the arena."""
 
     kind: str
     phase: str
     layer: str
     label: str
-    start: float
-    stop: float
+    start: float = 0
+    stop: float = 0
     live: int = 0
     bytes_to: Mapping[int, int] = {}
     messages: int = 0
@@ -109,11 +109,11 @@ class Trace:
         return Table(header, rows, self._title)
 
     def by_layer(self, rank: int = 0) -> Table:
-        """A fused kernel counts towards its first layer, and a bucket's allreduce where it moves."""
+        """A fused kernel counts towards its first layer. Rows in brackets belong to no layer."""
         totals: dict[str, Counter[str]] = {}
         for event in self.events[rank]:
             amounts = {event.kind: event.stop - event.start, "bytes": sum(event.bytes_to.values())}
-            totals.setdefault(event.layer or f"({event.label})", Counter()).update(amounts)  # type: ignore[arg-type]
+            totals.setdefault(event.layer or f"({event.label})", Counter()).update(amounts)
         rows = [(name, *[1e3 * own[kind] for kind in KINDS], own["bytes"]) for name, own in totals.items()]
         return Table(("layer", *[f"{kind} ms" for kind in KINDS], "bytes sent"), rows, self._title)
 
@@ -137,7 +137,7 @@ class Trace:
         return plot_traffic(self.traffic, list(self.events), f"sent in a step, {self.source.split()[0]}")
 
     def plot_partition(self, layer: str, rank: int | None = None) -> Any:
-        """Who holds which part of a layer's input. Hatched: what each rank, or just ``rank``, has to fetch."""
+        """Who holds which part of a layer's input. Hatched: what each rank, or just ``rank``, fetches."""
         if layer not in self.splits:
             raise UnknownName.among("layer with a split input", layer, self.splits)
         require(rank in (None, *range(self.size)), f"rank must be below {self.size}, got {rank!r}")

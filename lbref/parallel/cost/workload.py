@@ -22,7 +22,7 @@ from ..kernels import Exchange, Starting, Waiting
 from ..layout import Layout
 from ..partition import volume
 from ..placement import Distributed
-from .trace import Memory, Split
+from .trace import COMPUTE, PACK, Event, Memory, Split
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,14 @@ class Transfer(NamedTuple):
     reduced: int = 0
 
 
-def communicates(step: Step) -> bool:
-    return isinstance(step, BucketStep) or bool(step.task and isinstance(step.task.kernel, Exchange))
-
-
-def label(step: Step) -> str:
+def event_of(step: Step, live: int) -> Event:
+    """A step's own work, as an event without times. An allreduce serves many layers, and belongs to none."""
+    if isinstance(step, BucketStep):
+        return Event(PACK, step.phase, "", "allreduce", live=live)
     if step.task and isinstance(kernel := step.task.kernel, Exchange):
-        return f"{kernel.exchange.purpose}{'' if transfer_kernel(step) else ', start'}"
-    return step.label
+        label = f"{kernel.exchange.purpose}{'' if transfer_kernel(step) else ', start'}"
+        return Event(PACK, step.phase, step.layer, label, live=live)
+    return Event(COMPUTE, step.phase, step.layer, step.label, live=live)
 
 
 def transfer_kernel(step: Step) -> Exchange | None:
