@@ -1,6 +1,5 @@
 """Timing one rank's real kernels without its peers, which need not exist."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -65,8 +64,11 @@ def rehearse(work: Workload, engine: Engine, schedule: Schedule, live: Communica
     deadline, runs = time.monotonic() + DURATION, [run()]
     while len(runs) < REPEATS and all(live.share(time.monotonic() < deadline)):
         runs.append(run())
-    seconds = [0.0] * (len(schedule.steps) + 2)
-    for part, *events in zip(steps, *runs):
-        if part.event.kind != COMMUNICATE:
-            seconds[part.position] += statistics.median(event.stop - event.start for event in events)
-    return seconds
+    seconds = np.zeros((len(runs), len(schedule.steps) + 2))
+    for row, events in zip(seconds, runs):
+        for part, event in zip(steps, events):
+            if event.kind != COMMUNICATE:
+                row[part.position] += event.stop - event.start
+    # Most runs are held up somewhere, so the steps' medians add up to less than the median run.
+    typical = np.median(seconds, axis=0)
+    return (typical * np.median(seconds.sum(axis=1)) / typical.sum()).tolist()
