@@ -35,7 +35,7 @@ def plot_halos(shares: Sequence[Share], taps: Any, title: str) -> Any:
             _draw_rank(panel, rank, share, taps, length, x_rows[rank], y_rows[rank])
             for peer, cells in share.halo.items():
                 source, dest = (rank, peer) if backward else (peer, rank)
-                _draw_message(panel, np.mean(cells), x_rows[source], x_rows[dest])
+                _draw_message(panel, sum(cells) / len(cells), x_rows[source], x_rows[dest])
                 for cell in cells if backward else ():
                     panel.text(
                         cell, x_rows[peer], "+", ha="center", va="center", color="white", weight="bold"
@@ -73,7 +73,8 @@ def _draw_rank(
     panel.add_collection(LineCollection(wires, colors=GREY, linewidths=0.6))
     _draw_cells(panel, share.inputs, x_row, facecolor=PALETTE[rank])
     _draw_cells(panel, windows.mean(axis=1), y_row, facecolor=PALETTE[rank])
-    _draw_cells(panel, np.setdiff1d(windows, range(length)), x_row, facecolor=PADDING)
+    reach = range(windows.min(), windows.max() + 1) if share.outputs else range(0)
+    _draw_cells(panel, np.setdiff1d(reach, range(length)), x_row, facecolor=PADDING)
     for peer, cells in share.halo.items():
         _draw_cells(panel, cells, x_row, facecolor="white", edgecolor=PALETTE[peer], hatch=HATCH)
 

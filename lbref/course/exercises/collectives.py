@@ -64,7 +64,7 @@ def least_squares_gradient(answer: Any, rng: Rng) -> str:
 )
 def bucketed_allreduce(answer: Any, rng: Rng) -> str:
     ranks, count = sizes(rng, 2, 3, 6)
-    shapes = [tuple(sizes(rng, rng.integers(1, 4))) for _ in range(count)]
+    shapes = [tuple(sizes(rng, ndim)) for ndim in sizes(rng, count, 1, 3)]
     gradients = [normal(rng, *shapes) for _ in range(ranks)]
     outcome = run(answer, gradients).expect([[sum(parts) for parts in zip(*gradients)]] * ranks)
     entries = sum(gradient.size for gradient in gradients[0])

@@ -136,7 +136,7 @@ def stationary_y_backward(answer: Any, rng: Rng) -> str:
     trials=3,
 )
 def paired_layers(answer: Any, rng: Rng) -> str:
-    ranks, samples, n, hidden = *sizes(rng, 1, 3, 5), 60, *sizes(rng, 1), 600
+    (ranks, n), samples, hidden = sizes(rng, 2, 3, 5), 60, 600
     x, w1, w2 = normal(rng, (samples, n), (ranks * hidden, n), (n, ranks * hidden))
     y = np.maximum(x @ w1.T, 0) @ w2.T
     outcome, peak = with_peak_memory(

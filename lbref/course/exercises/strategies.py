@@ -53,7 +53,8 @@ def cheapest_chain(answer: Any, rng: Rng) -> None:
 
 def _step(comm: Communicator, strategy: Any, samples: int, channels: int, side: int) -> tuple[int, int]:
     """The bytes that a rank sends and holds in a step of two convolutions."""
-    x = h = L.Input((channels, side, side), name="x")
+    x = L.Input((channels, side, side), name="x")
+    h: L.Layer = x
     for _ in range(2):
         h = L.Convolution(h, channels, 3, padding=1, has_bias=False)
     model = Model(h, L.MeanSquaredError(h, x), backend="reference", comm=comm, parallel_strategy=strategy)
