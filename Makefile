@@ -10,8 +10,10 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 demo: $(VENV)/.has-mpi
 	$(VENV)/bin/lbref demo
 
+# The test processes share the cores, so their idle threads must sleep rather than spin.
 test: $(VENV)/.has-mpi $(VENV)/.has-test
-	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+		$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests
 	$(VENV)/bin/pytest --nbval-lax --nbval-current-env notebooks
 
 lab: $(VENV)/.has-mpi $(VENV)/.has-lab
