@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -14,3 +15,11 @@ def mpiexec():
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and some of these tests press Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
