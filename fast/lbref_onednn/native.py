@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import sys
 from ctypes import c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
 from ctypes.util import find_library
@@ -186,10 +187,13 @@ class OneDNN(Library):
 
 
 def find() -> str | None:
-    """LBREF_ONEDNN_LIBRARY, or else the library in this Python environment, or else the system's."""
-    folder = Path(sys.prefix, "lib")
-    installed = [str(path) for path in (folder / "libdnnl.so.3", folder / "libdnnl.3.dylib") if path.exists()]
-    return os.environ.get("LBREF_ONEDNN_LIBRARY") or next(iter(installed), None) or find_library("dnnl")
+    """LBREF_ONEDNN_LIBRARY, or else the newest in this Python environment, or else the system's."""
+    # In a conda environment, pip puts Intel's wheel beside conda-forge's library.
+    installed = [
+        path for name in ("libdnnl.so.3*", "libdnnl.3*") for path in Path(sys.prefix, "lib").glob(name)
+    ]
+    newest = max(installed, key=lambda path: [*map(int, re.findall(r"\d+", path.name))], default="")
+    return os.environ.get("LBREF_ONEDNN_LIBRARY") or str(newest) or find_library("dnnl")
 
 
 @functools.cache

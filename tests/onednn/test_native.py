@@ -59,6 +59,15 @@ def test_the_variable_picks_the_library(tmp_path, monkeypatch):
     assert native.library.__wrapped__().path == str(link)
 
 
+def test_the_newest_library_of_the_environment_is_taken(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    for name in ("libdnnl.so.3", "libdnnl.so.3.2", "libdnnl.so.3.13", "libdnnl.so.4.0"):
+        (tmp_path / "lib" / name).touch()
+    monkeypatch.delenv("LBREF_ONEDNN_LIBRARY", raising=False)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    assert native.find() == str(tmp_path / "lib" / "libdnnl.so.3.13")
+
+
 def test_a_status_becomes_an_exception():
     a = Spec((3, 4), np.float32)
     with pytest.raises(Unsupported, match="oneDNN has no matmul"):
