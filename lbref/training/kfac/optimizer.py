@@ -18,6 +18,7 @@ from .blocks import TAPS, tapped_uses
 from .coverage import choose_blocks, warn_of_plain_gradients
 from .curvature import Curvature
 from .factors import Factors, batch_factors, precondition, shared_inverses
+from .threads import blas_threads
 
 
 @dataclass(eq=False)
@@ -60,11 +61,13 @@ class KFAC(Optimizer):
         if execution is None:
             raise ValueError("K-FAC needs a step's activations: use train_step or fit, not apply_gradients")
         known = self._curvature(engine)
-        if execution.schedule.request.taps:
-            known = self._measure(known, engine, keys, execution)
-        if known.steps % self.inverse_interval == 0:
-            known = self._invert(known, engine)
-        self._precondition(known, engine, keys)
+        largest = max((x.shape[-1] for pair in known.factors.values() for x in pair), default=0)
+        with blas_threads(engine.backend, largest):
+            if execution.schedule.request.taps:
+                known = self._measure(known, engine, keys, execution)
+            if known.steps % self.inverse_interval == 0:
+                known = self._invert(known, engine)
+            self._precondition(known, engine, keys)
         self.optimizer.update(engine, keys, execution)
         engine.optimizer_states[self] = replace(known, steps=known.steps + 1)
 
