@@ -8,8 +8,9 @@ HERE = Path(__file__).parent
 project = html_title = "lbref"
 html_theme = "sphinx_book_theme"
 html_show_copyright = False
-html_theme_options = {"use_download_button": False}
-extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
+html_theme_options = {"use_download_button": False, "secondary_sidebar_items": [], "navbar_persistent": []}
+html_static_path, html_css_files = ["_static"], ["wide.css"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.viewcode", "sphinx-mathjax-offline"]
 exclude_patterns = ["_build", "jupyter_execute"]
 myst_enable_extensions = ["amsmath", "dollarmath"]
 myst_heading_anchors = 3
