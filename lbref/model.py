@@ -16,7 +16,7 @@ from .ops import Array
 from .ops.base import require, require_count
 from .schedule import Engine, Frame, Gradients, MemoryPlan, Placement, Request, Run, Schedule, Weights
 from .schedule.describe import boxes, describe, likely_shapes, profile
-from .schedule.request import check_shapes, sample_count
+from .schedule.request import check_shapes
 from .schedule.stepper import stepper
 from .training import SGD, History, Optimizer, loop
 from .viz.graph import plot_graph
@@ -187,18 +187,8 @@ class Model:
     ) -> dict[str, Array]:
         """The outputs in inference mode, by name, computed ``batch_size`` samples at a time."""
         layers = self.network.outputs if outputs is None else self._layers(outputs)
-        engine, request, pieces = self.engine, Request(layers), []
-        arrays = engine.read(request, data)
-        if sample_count(arrays) > require_count("batch_size", batch_size):
-            engine.check(request, arrays)
-        for batch in loop.batches(engine, arrays, batch_size):
-            with engine.lock:
-                execution = engine.execute(request, batch)
-                pieces.append([execution.result(layer) for layer in layers])
-        return {
-            self.network.name(layer): np.concatenate(parts, layer.batch_axis) if len(parts) > 1 else parts[0]
-            for layer, parts in zip(layers, zip(*pieces))
-        }
+        request = Request(layers)
+        return loop.predict(self.engine, request, self.engine.read(request, data), batch_size)
 
     def train_step(self, batch: Any, optimizer: Optimizer, outputs: Sequence[Which] | None = None) -> Any:
         """Forward, backward and update. Returns the loss; with ``outputs``, (loss, {name: array})."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+_MISSING = object()
+
 
 class Recent(dict[Hashable, Any]):
     """The values of the ``limit`` keys that were used last.
@@ -14,7 +16,8 @@ class Recent(dict[Hashable, Any]):
         self.limit = limit
 
     def find(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        value = self[key] = self.pop(key) if key in self else make()
+        value = self.pop(key, _MISSING)
+        value = self[key] = make() if value is _MISSING else value
         if len(self) > self.limit:
             del self[next(iter(self))]
         return value

@@ -50,6 +50,8 @@ class ValueChecks:
         self.inputs = {name: x for name, x in graph.inputs.items() if x in read}
 
     def __call__(self, arrays: Mapping[str, Any], backend: Backend) -> None:
+        if not self.checked:
+            return
         values = {x: on_host(arrays[name], backend) for name, x in self.inputs.items()}
         evaluate(self.feeding, values)
         for node in self.checked:

@@ -47,7 +47,7 @@ def as_array(name: str, value: Any, integer: bool = False) -> Any:
 
 def read_batch(network: Network, inputs: Mapping[str, Input], data: Any) -> dict[str, Any]:
     """An array for each of ``inputs``, with its batch axis first. A lone input needs no dict."""
-    if not isinstance(data, Mapping):
+    if not isinstance(data, (dict, Mapping)):  # asking the abstract class alone is slow
         if len(inputs) != 1:
             raise TypeError(f"expected a dict with the keys {list(inputs)}, got {type(data).__name__}")
         data = dict.fromkeys(inputs, data)
