@@ -101,6 +101,9 @@ def disagreement(ours: Mapping[str, Array], theirs: Mapping[str, Array], precisi
 
 
 def enter(contender: Contender) -> dict[str, Array]:
+    # Once glibc has freed a block this large, it keeps smaller ones rather than mapping them anew. That can
+    # halve the time of a peer that allocates in every step, and must not depend on what ran before.
+    np.empty(31 << 20, np.uint8)
     STATE["step"], evidence = contender()
     return evidence
 
