@@ -19,6 +19,7 @@ from .schedule.describe import boxes, describe, likely_shapes, profile
 from .schedule.request import check_shapes
 from .schedule.stepper import stepper
 from .training import SGD, History, Optimizer, loop
+from .training.prediction import predict
 from .viz.graph import plot_graph
 from .viz.style import Table
 from .viz.widgets import Explorer
@@ -187,8 +188,7 @@ class Model:
     ) -> dict[str, Array]:
         """The outputs in inference mode, by name, computed ``batch_size`` samples at a time."""
         layers = self.network.outputs if outputs is None else self._layers(outputs)
-        request = Request(layers)
-        return loop.predict(self.engine, request, self.engine.read(request, data), batch_size)
+        return predict(self.engine, layers, data, require_count("batch_size", batch_size))
 
     def train_step(self, batch: Any, optimizer: Optimizer, outputs: Sequence[Which] | None = None) -> Any:
         """Forward, backward and update. Returns the loss; with ``outputs``, (loss, {name: array})."""

@@ -1,15 +1,16 @@
 """The backend object: its options, and how it moves memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lbref import backend, ops
-from lbref.backend import Call, Order
+from lbref.backend import Call, Order, Redirect
 from lbref.ops import Array, Shape
 from lbref.ops.bfloat16 import InBFloat16
 
-from . import native
+from . import addresses, native
 from .affine import WEIGHTS
 from .convolution.geometry import kernel_order
 from .linear import MATRIX_ORDER
@@ -18,7 +19,7 @@ from .primitive import copy
 from .twins import twins
 
 #: From this many entries, it pays to bind a loop for a single copy so that all threads share it.
-SHARED_TRANSFER = 1 << 18
+SHARED_TRANSFER = 1 << 17
 
 
 class Backend(backend.Backend):
@@ -64,6 +65,9 @@ class Backend(backend.Backend):
 
     def add(self, target: Array, source: Array) -> list[Call]:
         return [copy_in_runs(target, source, adding=True) or copy(target, source, add=True)]
+
+    def redirect(self, calls: Sequence[Call], home: Array) -> Redirect | None:
+        return addresses.redirect(calls, home)
 
     def upload(self, target: Array, source: Any) -> None:
         large = target.size >= SHARED_TRANSFER and isinstance(source, np.ndarray)

@@ -28,6 +28,7 @@ from numba.extending import register_jitable
 from lbref.backend import Call
 
 from . import machine_code
+from .addresses import in_words
 from .native import library
 
 #: Waking the other threads costs about as much as streaming this many entries through one.
@@ -51,7 +52,8 @@ class Loop:
         parallel = tasks > 1 and work >= PARALLEL_WORK
         if not parallel:
             words[1:] = 0, 0
-        kinds = tuple(_pack(argument, words) for argument in arguments)
+        addresses: list[int] = []
+        kinds = tuple(_pack(argument, words, addresses) for argument in arguments)
         if kinds not in self._entries:
             self._entries[kinds] = machine_code.entry(self.function, kinds)
         frame = (ctypes.c_int64 * len(words))(*words)
@@ -61,6 +63,7 @@ class Loop:
         else:
             call = functools.partial(_function(entry, 1), address)
         vars(call).update(frame=frame, arguments=arguments)  # keeps alive all that the addresses point at
+        vars(call).update(pointers=in_words(frame, addresses))
         return call
 
 
@@ -83,13 +86,14 @@ def _function(address: int, arity: int) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address)
 
 
-def _pack(value: Any, words: list[int]) -> types.Type:
+def _pack(value: Any, words: list[int], addresses: list[int]) -> types.Type:
     """Append ``value`` to a frame, the way ``machine_code`` reads it back, and return its Numba type."""
     if isinstance(value, np.ndarray):
+        addresses.append(len(words) + 4)
         words += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
         return _array_type(value.dtype, value.ndim, "C" if value.flags.c_contiguous else "A")
     if isinstance(value, tuple):
-        return types.BaseTuple.from_types([_pack(item, words) for item in value], type(value))
+        return types.BaseTuple.from_types([_pack(item, words, addresses) for item in value], type(value))
     if value is None:
         return types.none
     if isinstance(value, float | np.floating):

@@ -35,6 +35,9 @@ def copy_in_runs(target: Array, source: Array, adding: bool = False) -> Call | N
         a.dtype != np.float32 or not a.flags.aligned for a in (target, source)
     ):
         return None
+    if target.flags.c_contiguous and source.flags.c_contiguous and target.size >= LANES:
+        runs = target.reshape(1, 1, -1), source.reshape(1, 1, -1)
+        return copy_runs.bind(-(-target.size // PIECE), *runs, adding, work=target.size)
     axes = [(1, 4, 4)]  # each is (size, target's stride, source's stride), from the innermost
     for axis in sorted(zip(target.shape, target.strides, source.strides), key=lambda axis: axis[1]):
         size, to, of = axes[-1]

@@ -113,6 +113,7 @@ _SIGNATURES = {
     "dnnl_memory_desc_create_with_tag": [c_void_p, c_int, c_void_p, c_int, c_int],
     "dnnl_memory_desc_clone": _pointers(2),
     "dnnl_memory_create": _pointers(4),
+    "dnnl_memory_set_data_handle": _pointers(2),
     "dnnl_post_ops_create": [c_void_p],
     "dnnl_post_ops_append_sum": [c_void_p, c_float, c_int, c_int],
     "dnnl_post_ops_append_binary": [c_void_p, c_int, c_void_p],

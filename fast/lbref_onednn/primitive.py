@@ -18,6 +18,7 @@ from lbref.backend.spec import ALIGNMENT
 from lbref.ops import Array, Shape
 
 from . import native
+from .addresses import Shift
 from .native import library
 
 CACHED_PRIMITIVES = 512
@@ -166,7 +167,14 @@ class Primitive:
             )
         table = (native.Argument * len(memories))(*[native.Argument(*pair) for pair in memories.items()])
         table.keeps_alive = memories, present  # type: ignore[attr-defined]
-        return functools.partial(dnnl.dnnl_primitive_execute, self.compiled, dnnl.stream, len(table), table)
+        call = functools.partial(dnnl.dnnl_primitive_execute, self.compiled, dnnl.stream, len(table), table)
+
+        def shift(memory: Handle, address: int) -> Shift:
+            return lambda distance: dnnl.dnnl_memory_set_data_handle(memory, address + distance)
+
+        pairs = [(memories[native.ARGUMENTS[name]], array.ctypes.data) for name, array in present.items()]
+        vars(call).update(pointers=lambda span: [shift(*pair) for pair in pairs if pair[1] in span])
+        return call
 
 
 def primitive(name: str, *arguments: Any, attributes: Attributes = PLAIN) -> Primitive:

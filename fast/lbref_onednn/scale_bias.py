@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from lbref import ops
 from lbref.backend import Buffers, Call, channels_last
 
@@ -44,7 +46,9 @@ class ScaleBias(LoopKernel):
         self.needs_inputs = [0, 1]
         self.columns = Columns(x.size, scale.size)
         self.forward_scratch = {"constants": self.columns.constants(2)} if self.columns.repeat > 1 else {}
-        self.backward_scratch = {**self.forward_scratch, "sums": self.columns.sums(2)}
+        self.short = x.size <= SHORT_SUM * scale.size
+        sums = self.columns.sums(2, np.float32 if self.short else np.float64)
+        self.backward_scratch = {**self.forward_scratch, "sums": sums}
 
     def constants(self, buffers: Buffers, scale: Any, bias: Any) -> tuple[Any, list[Call]]:
         """Two vectors as long as a row, and the calls that make them so."""
@@ -62,7 +66,7 @@ class ScaleBias(LoopKernel):
         (x, scale, _), columns, sums = buffers.inputs, self.columns, buffers.scratch["sums"]
         constants, calls = self.constants(buffers, scale, scale)
         dweights, adding = gradients(buffers, 1, 2)
-        if columns.repeat == columns.chunks == 1 and x.size <= SHORT_SUM * scale.size and not any(adding):
+        if columns.repeat == columns.chunks == 1 and self.short and not any(adding):
             sums, fold = [dw if dw is None else flat(dw).reshape(1, -1) for dw in dweights], []  # type: ignore[assignment]
         else:
             fold = [columns.fold(both, sums, (), dweights, adding)]

@@ -92,7 +92,7 @@ class Columns:
     """A tensor as a matrix with a column for each channel, for formulas with a constant or a sum for each.
 
     A few channels would leave most lanes idle, so a row holds them ``repeat`` times over. A task is up to
-    ``SPAN`` columns of one chunk of rows. Each chunk has float64 sums of its own, which ``fold`` adds up.
+    ``SPAN`` columns of one chunk of rows. Each chunk has sums of its own, which ``fold`` adds up.
     """
 
     def __init__(self, size: int, channels: int) -> None:
@@ -101,14 +101,15 @@ class Columns:
         self.repeat = min(-(-8 * LANES // period) * period, size) // channels
         self.width = self.repeat * channels
         self.across = -(-self.width // SPAN)
-        worthwhile = min(size // self.width // 16, size // 16384, MOST_CHUNKS) // self.across
-        self.chunks = 1 << max(worthwhile, 1).bit_length() - 1
+        # Other kernels share out the samples too, so with chunks a thread finds its rows in its own cache.
+        worthwhile = min(size // self.width // 16, size // 16384, MOST_CHUNKS)
+        self.chunks = 1 << max(worthwhile // self.across, min(worthwhile, 2), 1).bit_length() - 1
 
     def constants(self, count: int) -> Spec:
         return Spec((count, self.width), np.float32)
 
-    def sums(self, count: int) -> Spec:
-        return Spec((count, self.chunks, self.width), np.float64)
+    def sums(self, count: int, dtype: Any = np.float64) -> Spec:
+        return Spec((count, self.chunks, self.width), dtype)
 
     def spread(self, formula: Formula, operands: Sequence[Any], constants: Array) -> Call:
         """Fill the rows of ``constants`` with ``formula(*operands)``, which have an entry per channel."""

@@ -27,6 +27,7 @@ from numba.core import cgutils, codegen
 from lbref.backend import Call
 from lbref.ops import Array
 
+from .addresses import in_words
 from .jit import loop
 from .machine_code import cpu_features, file_hash, linked
 from .simd import INT, LANES, MASKS, WORD, call_c
@@ -211,14 +212,18 @@ def program(shares: Sequence[Sequence[Step]]) -> Call:
     """The call that runs the shares side by side on oneDNN's threads, and the steps of each in order."""
     steps = [step for share in shares for step in share]
     table = np.zeros((len(steps), 1 + max(len(step.arguments) for step in steps)), np.int64)
-    owners: dict[int, Any] = {}
-    for row, (address, arguments) in zip(table, steps):
+    owners, addresses = {}, []
+    for i, (address, arguments) in enumerate(steps):
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a or 0 for a in arguments]
-        row[: 1 + len(words)] = address, *words
-        owners |= {id(_owner(a)): _owner(a) for a in arguments if isinstance(a, np.ndarray)}
+        table[i, : 1 + len(words)] = address, *words
+        for position, argument in enumerate(arguments, i * table.shape[1] + 1):
+            if isinstance(argument, np.ndarray):
+                owners[id(_owner(argument))] = _owner(argument)
+                addresses.append(position)
     bounds = np.cumsum([0, *[len(share) for share in shares if share]])
     call = _run.bind(len(bounds) - 1, bounds, table, table.ctypes.data)
     vars(call).update(owners=owners)  # keeps alive all that the addresses point at
+    vars(call).update(pointers=in_words(table, np.array(addresses)))
     return call
 
 

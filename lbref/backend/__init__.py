@@ -1,7 +1,7 @@
 """What a backend and its kernels are, and the adapters between ops and kernels."""
 
 from .adapter import ReferenceKernel
-from .base import Backend, Reference, Twins
+from .base import Backend, Redirect, Reference, Twins
 from .direct import Binding, Twin
 from .kernel import Buffers, Call, Kernel, Pack, Problem, Unsupported
 from .recent import Recent
@@ -19,6 +19,7 @@ __all__ = [
     "Pack",
     "Problem",
     "Recent",
+    "Redirect",
     "Reference",
     "ReferenceKernel",
     "Spec",

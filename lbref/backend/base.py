@@ -13,6 +13,7 @@ from .movement import MOVERS
 from .spec import ALIGNMENT, Order, Spec
 
 Planner = Callable[[Problem, Any], Kernel]  # usually a Kernel class
+Redirect = Callable[[Array], None]
 P = TypeVar("P", bound=Planner)
 
 
@@ -122,6 +123,13 @@ class Backend:
 
     def fill(self, target: Array, value: float) -> list[Call]:
         return [partial(target.fill, value)]
+
+    def redirect(self, calls: Sequence[Call], home: Array) -> Redirect | None:
+        """The function that makes ``calls`` use another array in place of ``home``, if they can.
+
+        That array lies like ``home``, but is aligned only to its entries.
+        """
+        return None
 
     def replay(self, calls: Sequence[Call], repeated: bool = False) -> Call:
         """One call that makes all of ``calls``. ``repeated`` says that it is worth preparing them further."""

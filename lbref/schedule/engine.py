@@ -35,6 +35,8 @@ class Engine:
         self.lock = threading.RLock()
         #: Executions that a finished ``Run`` has handed back, each with memory of its own.
         self.spares: deque[Execution] = deque(maxlen=2)
+        #: The latest run, if it was a prediction that the next one may repeat without its look-ups.
+        self.shortcut: Any = None
         self._backends: dict[Any, Backend] = {None: backend}
         self._inputs, self._schedules, self._executions = (Recent(CACHED_SCHEDULES) for _ in range(3))
         self._arena: Array = backend.allocate(0)
@@ -83,15 +85,20 @@ class Engine:
         self.placement.agree(request, tuple(shapes.values()), self.counter)
         schedule = self.schedule(request, shapes)
         schedule.check(arrays, self.backend)
-        self.last_shapes = shapes
+        self.last_shapes, self.shortcut = shapes, None
         return schedule
 
-    def execute(self, request: Request, arrays: Mapping[str, Any]) -> Execution:
-        """Run a batch in the shared arena. Hold ``lock`` until the results have been read."""
+    def prepared(self, request: Request, arrays: Mapping[str, Any]) -> Execution:
+        """What runs a batch in the shared arena. Hold ``lock`` until the results have been read."""
         schedule = self.checked_schedule(request, arrays)
         execution = self._executions.find(schedule, lambda: self._bind(schedule))
-        execution.load(arrays, self.counter)
-        execution.run()
+        execution.prepare(self.counter)
+        return execution
+
+    def execute(self, request: Request, arrays: Mapping[str, Any]) -> Execution:
+        """Run it, and leave the results in the arena."""
+        execution = self.prepared(request, arrays)
+        execution.process(execution.batch(arrays))
         return execution
 
     def _bind(self, schedule: Schedule) -> Execution:

@@ -13,6 +13,7 @@ from .placement import Placement
 from .schedule import Schedule
 from .steps import BACKWARD, FORWARD, UPDATE, WEIGHT, Slot, Task
 from .store import WeightStore
+from .transfer import Port, Transfer, find_port
 
 
 class Execution:
@@ -24,10 +25,12 @@ class Execution:
         self._packed_version = -1
         #: The calls of each of the schedule's steps.
         self.calls = [step.bind(self) for step in schedule.steps]
-        offsets = schedule.memory.offsets
-        self._arrays = {x: self.array(slot) for x, slot in schedule.slots.items() if slot in offsets}
+        homes = schedule.memory.homes
+        self._arrays = {x: self.array(slot) for x, slot in schedule.slots.items() if slot in homes}
         #: This rank's part of each input that is read.
         self.inputs = {x: self._arrays[x] for x in self.graph.inputs.values() if x in self._arrays}
+        self._given = tuple(schedule.slots[x] for x in self.inputs)
+        self._transfers: dict[Hashable, Transfer] = {}
 
     # Binding
 
@@ -61,13 +64,34 @@ class Execution:
         chosen = [calls for step, calls in zip(self.schedule.steps, self.calls) if step.phase in phases]
         return self.backend.replay([call for calls in chosen for call in calls], repeated)
 
+    def transfer(
+        self, phases: tuple[str, ...], given: tuple[Slot, ...], wanted: tuple[Slot, ...]
+    ) -> Transfer:
+        """Some phases as a function from arrays for the slots ``given`` to arrays of those ``wanted``."""
+
+        def port(slot: Slot, is_given: bool) -> Port:
+            # A run computes again what it gave away, which ranks could only do all together.
+            if (given + wanted).count(slot) > 1 or (self.schedule.request.study and self.placement.size > 1):
+                return Port(self.array(slot))
+            return find_port(self.schedule, self.calls, self.backend, slot, self.array(slot), is_given)
+
+        if (key := (phases, given, wanted)) not in self._transfers:
+            call = self.run if phases == (FORWARD, BACKWARD) else self.replay(*phases)
+            sources, results = [port(slot, True) for slot in given], [port(slot, False) for slot in wanted]
+            self._transfers[key] = Transfer(self.backend, sources, call, results)
+        return self._transfers[key]
+
     # Running
 
+    def batch(self, arrays: Mapping[str, Any]) -> list[Any]:
+        """This rank's part of each input that is read."""
+        select = self.placement.select
+        return [select(x, arrays[name]) for name, x in self.graph.inputs.items() if x in self.inputs]
+
     def load(self, arrays: Mapping[str, Any], counter: tuple[int, int]) -> None:
-        """Upload this rank's part of a batch."""
-        for name, x in self.graph.inputs.items():
-            if x in self.inputs:
-                self.backend.upload(self.inputs[x], self.placement.select(x, arrays[name]))
+        """Copy a batch into the arena."""
+        for buffer, part in zip(self.inputs.values(), self.batch(arrays)):
+            self.backend.upload(buffer, part)
         self.prepare(counter)
 
     def prepare(self, counter: tuple[int, int]) -> None:
@@ -83,6 +107,17 @@ class Execution:
     def run(self) -> Call:
         """Forward, and backward from the objective if that was requested."""
         return self.replay(FORWARD, BACKWARD, repeated=True)
+
+    @cached_property
+    def process(self) -> Transfer:
+        """``run`` on a ``batch``. The results stay in the arena."""
+        return self.transfer((FORWARD, BACKWARD), self._given, ())
+
+    @cached_property
+    def infer(self) -> Transfer:
+        """``run`` on a ``batch``, which returns this rank's part of each result."""
+        wanted = tuple(map(self.slot, self.schedule.request.results))
+        return self.transfer((FORWARD, BACKWARD), self._given, wanted)
 
     @cached_property
     def commit(self) -> Call:
@@ -104,10 +139,19 @@ class Execution:
     def total(self, tensor: Any) -> float:
         return self.placement.total(tensor, self.part(tensor))
 
+    def slot(self, layer: Layer) -> Slot:
+        return self.schedule.slots[self.graph.results[layer]]
+
+    def gradient_slot(self, layer: Layer) -> Slot | None:
+        return self.schedule.gradients.get(self.graph.results[layer])
+
     def result(self, layer: Layer) -> Array:
         """A layer's whole output, as the user is given it."""
-        y = self.graph.results[layer]
-        return outward(layer, self.placement.gather(y, self.part(y)))
+        return self.whole(layer, self.part(self.graph.results[layer]))
+
+    def whole(self, layer: Layer, part: Array) -> Array:
+        """A layer's output or error signal from this rank's part, with its axes as the user has them."""
+        return outward(layer, self.placement.gather(self.graph.results[layer], part))
 
 
 def outward(layer: Layer, array: Array) -> Array:

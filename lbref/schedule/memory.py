@@ -52,6 +52,7 @@ class MemoryPlan:
                     home = homes[slot] = spent or Buffer([], i, i)
                     home.slots.append(slot)
                     home.last = last[slot]
+        self.homes = homes
         self.buffers = list(dict.fromkeys(homes.values()))
         self.nbytes = _place(self.buffers)
         self.offsets = {slot: buffer.offset for slot, buffer in homes.items()}
@@ -90,7 +91,8 @@ class MemoryPlan:
 
 def _overwritten(step: Step, slot: Slot) -> Slot | None:
     """The slot whose memory a step could write ``slot`` into, if nothing reads it later."""
-    if not step.in_place or step.in_place[1] is not slot:
+    # An input may be read from the user's own array.
+    if not step.in_place or step.in_place[1] is not slot or step.in_place[0].role == INPUT:
         return None
     source = step.in_place[0]
     return source if step.reads.count(source) == 1 and source.spec.nbytes == slot.spec.nbytes else None

@@ -1,7 +1,7 @@
 """A run for study: it keeps every layer's output and error signal, and changes nothing in the model."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,11 @@ from ..ops.base import require
 from ..viz.style import Table
 from .checks import evaluate
 from .engine import Engine
-from .execution import Execution, outward
+from .execution import Execution
 from .request import Request, as_array
+from .schedule import Schedule
 from .stepping import Culprit, Frame, first_nan, frames, statistics
-from .steps import BACKWARD, FORWARD
+from .steps import BACKWARD, FORWARD, Slot
 from .weights import Weights
 
 
@@ -53,18 +54,23 @@ class Run:
         #: The execution that is ready for backward, which may ruin what forward saved.
         self._fresh: Execution | None = None
         self._last_backward: Execution | None = None
+        #: The slots that forward did not fill, since it wrote straight into ``outputs``.
+        self._given_away: set[Slot] = set()
+        #: The error signals that the latest backward read from the user's arrays, or wrote into them.
+        self._outside: dict[Slot | None, Array] = {}
         weakref.finalize(self, _hand_back, engine, self._executions)
 
     def forward(self) -> "Run":
-        self._first.replay(FORWARD)()
-        self._fresh = self._first
-        self.collect()
+        first, layers = self._first, self.network.outputs
+        forward = first.transfer((FORWARD,), (), wanted := tuple(map(first.slot, layers)))
+        self._collect(first, map(first.whole, layers, forward(())))
+        self._given_away = {slot for slot, port in zip(wanted, forward.wanted) if port.redirect}
+        self._fresh = first
         return self
 
-    def collect(self) -> None:
-        first = self._first
-        self.outputs = {self.network.name(layer): first.result(layer) for layer in self.network.outputs}
-        self.loss = first.total(first.graph.objective) if first.graph.objective else None
+    def _collect(self, execution: Execution, outputs: Iterable[Array]) -> None:
+        self.outputs = dict(zip(map(self.network.name, self.network.outputs), outputs))
+        self.loss = execution.total(execution.graph.objective) if execution.graph.objective else None
 
     def backward(self, error_signals: Any = None) -> Gradients:
         """The gradients of the loss, or those that follow from error signals: ``{"scores": dy}``."""
@@ -73,18 +79,22 @@ class Run:
         if self._fresh is not execution:
             execution.replay(FORWARD)()
         self._fresh = None
-        self._upload(execution, seeds)
-        execution.replay(BACKWARD)()
+        real = {name: layer for name, layer in self.network.inputs.items() if not layer.integer}
+        reached = {layer: slot for layer in real.values() if (slot := execution.gradient_slot(layer))}
+        given, wanted = _given(execution, seeds), tuple(reached.values())
+        backward = execution.transfer((BACKWARD,), tuple(given), wanted)
+        parts = dict(zip(wanted, backward(list(given.values()))))
         self._last_backward = execution
-        weights, graph = Weights(self.engine), execution.graph
-        real = [name for name, layer in self.network.inputs.items() if not layer.integer]
-        running = {
-            key: execution.placement.gather_weight(key, execution.part(y)) for key, y in graph.updates.items()
-        }
+        arrays = zip([*backward.given, *backward.wanted], [*given.items(), *parts.items()])
+        self._outside = {slot: part for port, (slot, part) in arrays if port.takes(part)}
+        updates = execution.graph.updates
         return Gradients(
-            weights.gather(execution.store.gradients, execution.schedule.trainable),
-            {name: self.error_signal(name) for name in real},
-            running,
+            Weights(self.engine).gather(execution.store.gradients, execution.schedule.trainable),
+            {
+                name: execution.whole(x, parts[reached[x]]) if x in reached else self.error_signal(x)
+                for name, x in real.items()
+            },
+            {key: execution.placement.gather_weight(key, execution.part(y)) for key, y in updates.items()},
         )
 
     def steps(self, error_signals: Any = None) -> Iterator[Frame]:
@@ -93,23 +103,32 @@ class Run:
         execution = self._execution(seeds) if seeds else self._first
         self._fresh = None
         yield from frames(self, execution, FORWARD)
-        self.collect()
+        self._collect(execution, map(execution.result, self.network.outputs))
         if seeds:
-            self._upload(execution, seeds)
-            self._last_backward = execution
+            for slot, dy in _given(execution, seeds).items():
+                execution.backend.upload(execution.array(slot), dy)
+            self._last_backward, self._outside = execution, {}
             yield from frames(self, execution, BACKWARD)
 
     def activation(self, layer: str | Layer) -> Array:
         """A layer's output."""
-        return self._first.result(self.network.layer(layer))
+        layer = self.network.layer(layer)
+        if self._first.slot(layer) in self._given_away:  # the user may have changed it since
+            self._first, self._given_away = self._another(self._first.schedule), set()
+            self._first.replay(FORWARD)()
+        return self._first.result(layer)
 
     def error_signal(self, layer: str | Layer) -> Array:
-        """The gradient with respect to a layer's output, from the latest ``backward``."""
+        """The gradient with respect to a layer's output, from the latest ``backward``.
+
+        One that ``backward`` was given or returned may be copied from that very array.
+        """
         if self._last_backward is None:
             raise RuntimeError("there are no error signals before backward() has run")
         layer, execution = self.network.layer(layer), self._last_backward
-        y = execution.graph.results[layer]
-        return outward(layer, execution.placement.gather(y, execution.gradient_part(y)))
+        if (slot := execution.gradient_slot(layer)) in self._outside:
+            return execution.whole(layer, np.array(self._outside[slot]))
+        return execution.whole(layer, execution.gradient_part(execution.graph.results[layer]))
 
     def saved(self, layer: str | Layer) -> list[tuple[Any, Any]]:
         """Each op of a layer that saves something for backward, with what it saves: ``(op, saved)``.
@@ -119,7 +138,7 @@ class Run:
         layer, first = self.network.layer(layer), self._first
         graph, name = first.schedule.lowered, self.network.name(layer)
         nodes = [node for node in graph.nodes if node.layer == name]
-        values = {graph.results[p]: np.moveaxis(first.result(p), p.batch_axis, 0) for p in layer.parents}
+        values = {graph.results[p]: np.moveaxis(self.activation(p), p.batch_axis, 0) for p in layer.parents}
         keys = [self.network.keys[weight] for weight in layer.weights.values()]
         weights = Weights(self.engine).gather(first.store.values, keys)
         values |= {graph.weights[key]: array for key, array in weights.items()}
@@ -166,7 +185,7 @@ class Run:
             name, (batch, *dims) = self.network.name(layer), self._first.schedule.lowered.results[layer].shape
             shape, dy = (*dims[: layer.batch_axis], batch, *dims[layer.batch_axis :]), as_array(name, value)
             require(dy.shape == shape, f"{name}: its error signal must have shape {shape}, got {dy.shape}")
-            seeds[layer] = np.moveaxis(dy, layer.batch_axis, 0)
+            seeds[layer] = np.moveaxis(dy, layer.batch_axis, 0) if layer.batch_axis else dy
         return seeds
 
     def _execution(self, seeds: Mapping[Layer | None, Any]) -> Execution:
@@ -176,18 +195,26 @@ class Run:
             request = first.schedule.request._replace(seeds=tuple(seeds))
             shapes = {name: x.shape for name, x in first.schedule.lowered.inputs.items()}
             with self.engine.lock:
-                known = self.engine.borrow(self.engine.schedule(request, shapes), first.store)
-            for target, source in zip(known.inputs.values(), first.inputs.values()):
-                known.backend.replay(known.backend.copy(target, source))()
-            known.prepare(self._counter)
-            self._executions[request.seeds] = known
+                known = self._executions[request.seeds] = self._another(self.engine.schedule(request, shapes))
         return known
 
-    def _upload(self, execution: Execution, seeds: Mapping[Layer | None, Any]) -> None:
-        for layer, dy in seeds.items():
-            if layer and (y := execution.graph.results[layer]) in execution.schedule.gradients:
-                target = execution.array(execution.schedule.gradients[y])
-                execution.backend.upload(target, execution.placement.select(y, dy))
+    def _another(self, schedule: Schedule) -> Execution:
+        """An execution with this run's weights and batch."""
+        with self.engine.lock:
+            execution = self.engine.borrow(schedule, self._first.store)
+        for target, source in zip(execution.inputs.values(), self._first.inputs.values()):
+            execution.backend.replay(execution.backend.copy(target, source))()
+        execution.prepare(self._counter)
+        return execution
+
+
+def _given(execution: Execution, seeds: Mapping[Layer | None, Any]) -> dict[Slot, Any]:
+    """This rank's part of each error signal that backward starts from."""
+    return {
+        slot: execution.placement.select(execution.graph.results[layer], dy)
+        for layer, dy in seeds.items()
+        if layer and (slot := execution.gradient_slot(layer))
+    }
 
 
 def _hand_back(engine: Engine, executions: Mapping[Any, Execution]) -> None:

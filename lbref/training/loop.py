@@ -66,18 +66,6 @@ def batches(
         yield {name: engine.placement.rows(x, samples) for name, x in arrays.items()}
 
 
-def predict(engine: Engine, request: Request, arrays: Mapping[str, Any], batch_size: int) -> dict[str, Array]:
-    names = engine.network.names
-    if sample_count(arrays) <= require_count("batch_size", batch_size):
-        with engine.lock:
-            execution = engine.execute(request, arrays)
-            return {names[layer]: execution.result(layer) for layer in request.results}
-    engine.check(request, arrays)
-    pieces = [predict(engine, request, batch, batch_size) for batch in batches(engine, arrays, batch_size)]
-    axes = {names[layer]: layer.batch_axis for layer in request.results}
-    return {name: np.concatenate([piece[name] for piece in pieces], axis) for name, axis in axes.items()}
-
-
 def as_metrics(network: Network, given: Any) -> dict[str, Layer]:
     """Metrics by name, from a layer, a layer's name, "accuracy", a list of those, or {name: one of those}."""
 

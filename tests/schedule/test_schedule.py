@@ -76,7 +76,8 @@ def test_entrywise_layers_run_in_place(backend):
     h = lb.Input(1000)
     for _ in range(6):
         h = lb.Tanh(lb.Scale(h, 2))
-    assert lb.Model(h, backend=backend).memory_plan(np.zeros((4, 1000))).peak == 4 * 1000 * 4
+    # The input is never overwritten, and all twelve layers share one more buffer.
+    assert lb.Model(h, backend=backend).memory_plan(np.zeros((4, 1000))).peak == 2 * 4 * 1000 * 4
 
 
 def test_only_needed_gradients_are_computed(backend):

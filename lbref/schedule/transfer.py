@@ -1,0 +1,87 @@
+"""A user's arrays on their way into a schedule, and its results on their way out.
+
+Small ones are copied through the arena. For a layer as cheap as a scale and a bias, copying large ones would
+take longer than the arithmetic, so the steps read them where they lie and write straight into the results.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend import Backend, Call, Redirect
+from ..ops import Array
+from .schedule import Schedule
+from .steps import INPUT, Slot
+
+#: A copy of fewer bytes than this is quicker than a change of addresses.
+LEAST_BYTES = 1 << 16
+
+
+class Port(NamedTuple):
+    """A slot's memory. If there is a ``redirect``, the steps can use another array in its place."""
+
+    home: Array
+    redirect: Redirect | None = None
+
+    def takes(self, array: Any) -> bool:
+        """Whether the steps can read an array as it lies."""
+        alike = self.redirect is not None and isinstance(array, np.ndarray) and array.dtype == self.home.dtype
+        return alike and array.flags.c_contiguous and array.flags.aligned
+
+
+def find_port(
+    schedule: Schedule, calls: Sequence[list[Call]], backend: Backend, slot: Slot, home: Array, given: bool
+) -> Port:
+    """For a slot that is ``given``, or else wanted. ``calls`` are those of each step."""
+    # Integers are always copied: kernels trust them, so they must not change after they were checked.
+    large = slot.planned and slot.spec.nbytes >= LEAST_BYTES and slot.spec.dtype.kind == "f"
+    if not (large and home.flags.c_contiguous):
+        return Port(home)
+    buffer = schedule.memory.homes[slot]
+    slots = set(buffer.slots)
+    users = [pair for pair in zip(schedule.steps, calls) if slots & {*pair[0].reads, *pair[0].writes}]
+    if buffer.role == INPUT:
+        needed_later = buffer.last == len(schedule.steps)
+    else:
+        needed_later = len({step.phase for step, _ in users}) > 1
+    writes = [bool(own) for step, own in users if slots.intersection(step.writes)]
+    # A step that writes with no calls stands for an upload, or leaves the entries where they are.
+    if needed_later or (any(writes) if given else not any(writes[:1])):
+        return Port(home)
+    return Port(home, backend.redirect([call for _, own in users for call in own], home))
+
+
+class Transfer(NamedTuple):
+    """Fills the ports ``given``, makes the call, and returns new arrays of the ports ``wanted``.
+
+    Where the steps were redirected, the arena holds rubbish afterwards.
+    """
+
+    backend: Backend
+    given: Sequence[Port]
+    call: Call
+    wanted: Sequence[Port]
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Array]:
+        backend, given, call, wanted = self
+        moved: list[tuple[Any, Array]] = []
+        results: list[Any] = []
+        try:
+            for port, array in zip(given, arrays):
+                if port.redirect and port.takes(array):
+                    moved.append((port.redirect, port.home))
+                    port.redirect(array)
+                else:
+                    backend.upload(port.home, array)
+            for home, redirect in wanted:
+                results.append(None)
+                if redirect:
+                    results[-1] = backend.allocate(home.nbytes).view(home.dtype).reshape(home.shape)
+                    moved.append((redirect, home))
+                    redirect(results[-1])
+            call()
+        finally:
+            for back, home in moved:
+                back(home)
+        return [y if port.redirect else backend.download(port.home) for port, y in zip(wanted, results)]
