@@ -4,6 +4,8 @@ A step multiplies a few rows by the same weights as the last one, often in a mic
 number of rows falls as sequences end. A oneDNN matmul takes that long to start, and has its sizes fixed.
 """
 
+from collections.abc import Iterator
+
 from ..simd import LANES
 from ..unrolled import Floats, Int, Sum, Vector, routine, span
 from .instructions import add_products, add_words, stack_floats
@@ -40,10 +42,12 @@ def product(
 ) -> None:
     """out[i, s] = strips[s, length - 1] + the sum over k < depth of a[i, k] * strips[s, k].
 
-    That is for ``count`` strips from ``first``. ``add`` adds to ``out``, and ``transposed`` reads a[k, i].
+    That is for ``count`` strips from ``first``. ``add`` adds to ``out``, and ``transposed`` reads a[k, i],
+    and needs rows in whole vectors.
     """
-    block_depth = 128 if transposed else 512
-    copy = stack_floats(block_depth * BLOCK_ROWS if transposed else 0)
+    block_depth = 384 if transposed else 512
+    pitch = block_depth + LANES  # of a row in the copy, with room for the end of a tile's last vector
+    copy = stack_floats(pitch * BLOCK_ROWS if transposed else 0)
 
     def weights(strip: Int, k: Int) -> Floats:
         return strips + strip * length * LANES + k * LANES
@@ -55,7 +59,7 @@ def product(
         sums = [[Sum(bias) for bias in biases] for _ in range(height)]
         sources = [weights(c, start) for c in columns]
         factors = [
-            copy + top + r if transposed else a + (corner + top + r) * a_stride + start for r in range(height)
+            copy + top * pitch + r if transposed else a + (corner + top + r) * a_stride + start for r in range(height)
         ]
         targets = [out + (corner + top + r) * out_stride + c * LANES for r in range(height) for c in columns]
         for target in targets:
@@ -65,7 +69,7 @@ def product(
             if height > 2:
                 (weights(ahead, start) + k * LANES).prefetch()
             for row, factor in zip(sums, factors):
-                x = (factor + k * (BLOCK_ROWS if transposed else 1)).broadcast()
+                x = (factor + k * (height if transposed else 1)).broadcast()
                 for s, w in zip(row, ws):
                     s.total = add_products(s.total, x, w) if integers else s.total + x * w
         results = list(zip(targets, [s for row in sums for s in row]))
@@ -76,25 +80,32 @@ def product(
             target.store(s.total)
 
     def block(corner: Int, size: Int, start: Int, steps: Int) -> None:
-        if transposed:  # as they lie, the entries of a column would all compete for one place in the cache
-            for k in span(steps):
-                for v in span(size // LANES):
-                    source = a + (start + k) * a_stride + corner + v * LANES
-                    (source + 8 * a_stride).prefetch()
-                    (copy + k * BLOCK_ROWS + v * LANES).store(source.load())
         # The rows are dealt out to the tiles in turn: 7 are 4 + 3, since a tile of 1 would be slow.
         tiles = (size + (ROWS - 1)) // ROWS
         taller_than = [_least(size - _least(size, tiles * height), tiles) for height in range(ROWS + 1)]
+
+        def each_tile() -> Iterator[tuple[Int, Int, int]]:
+            """Its number among those of its height, its first row, and that height."""
+            top = size * 0
+            for height in range(ROWS, 2 if transposed else 0, -1):
+                number = taller_than[height - 1] - taller_than[height]
+                for t in span(number):
+                    yield t, top + t * height, height
+                top += number * height
+
+        if transposed:  # so that a tile reads its factors in one sweep
+            for k in span(steps):
+                for _, top, height in each_tile():
+                    source = a + (start + k) * a_stride + corner + top
+                    (source + 8 * a_stride).prefetch()
+                    (copy + top * pitch + k * height).store(source.load(height))
         width = (size * 0 + COLUMNS).unless(size < 3, SPANS[2]).unless(size < 2, SPANS[1])
         groups = (count + width - 1) // width
         for group in span(groups):
             strip = first + width * (groups - 1 - group).unless(backwards < 1, group)
-            following, top = (strip - width).unless(backwards < 1, strip + width), size * 0
-            for height in range(ROWS, 0, -1):
-                number = taller_than[height - 1] - taller_than[height]
-                for t in span(number):
-                    tile(corner, top + t * height, height, strip, following + t % COLUMNS, start, steps)
-                top += number * height
+            following = (strip - width).unless(backwards < 1, strip + width)
+            for t, top, height in each_tile():
+                tile(corner, top, height, strip, following + t % COLUMNS, start, steps)
 
     for i in span((rows + (BLOCK_ROWS - 1)) // BLOCK_ROWS):
         for j in span((depth - _least(depth, 1)) // block_depth + 1):  # one at least, which writes the bias

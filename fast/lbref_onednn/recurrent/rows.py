@@ -72,14 +72,15 @@ class Rows:
         tasks, work = len(out if by_rows else strips), (len(out) + ROWS) * strips.size // 32
         return _product.bind(tasks, multiplier(strips.dtype), factors, self.count, by_rows, work=work)
 
-    def outer(self, out: Array, a: Array, b: Array, scratch: Array) -> list[Call]:
-        """out = a.T @ b, the gradient of a matrix. ``scratch`` has room for ``b`` and one more row."""
+    def cut(self, b: Array, scratch: Array) -> tuple[Array, Call]:
+        """``b`` as strips, and the call that makes them. ``scratch`` has room for ``b`` and one more row."""
         strips = scratch.reshape(-1)[: b.size + b.shape[1]].reshape(-1, len(b) + 1, LANES)
+        return strips, _cut.bind(len(b), strips, b, self.count, work=b.size)
+
+    def outer(self, out: Array, a: Array, strips: Array) -> Call:
+        """out = a.T @ b, the gradient of a matrix."""
         a, by = a.reshape(len(a), -1), multiplier(np.float32, transposed=True)
-        return [
-            _cut.bind(len(b), strips, b, self.count, work=b.size),
-            _outer.bind(len(out) // LANES, by, out, a, strips, self.count, work=len(out) * b.size // 32),
-        ]
+        return _outer.bind(len(out) // LANES, by, out, a, strips, self.count, work=len(out) * strips.size // 32)
 
     def total(self, out: Array, a: Array) -> Call:
         """out = the sum of the rows of ``a``, the gradient of a bias."""

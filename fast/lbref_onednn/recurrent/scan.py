@@ -109,8 +109,6 @@ class Scan(RowKernel):
             "dmatrix": table(max(self.op.num_gates * padded(self.size), padded(self.width)), widest),
             "cut": table(self.capacity + 1, widest),
         }
-        if not problem.seeded[0]:
-            self.backward_scratch["dy"] = self.outputs[0]
         for name, block in self.blocks.items():
             shape = self.part(block, np.broadcast_to(0, self.inputs[block.matrix].shape)).shape
             self.forward_scratch[name] = strips_for(shape)
@@ -122,7 +120,7 @@ class Scan(RowKernel):
 
     def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         """Those of the weights that are used step by step. ``dbias`` arrives as that of ``ih_bias``."""
-        return self.outer(rows, buffers, "recurrent", arrays["gates"], arrays["before"])
+        return self.outer(rows, buffers, arrays["before"], recurrent=arrays["gates"])
 
     def part(self, block: Block, weight: Array) -> Array:
         """A block of a matrix or of a bias, in the axes that ``pack`` takes."""
@@ -153,15 +151,17 @@ class Scan(RowKernel):
             return buffers.scratch[name], fill(buffers.scratch[name])
         return buffers.pack(("strips", name, parts[0].shape), strips_for(parts[0].shape), fill, sources)
 
-    def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array) -> Call:
-        bfloat16 = type(self.op) in ROUNDED_CELLS.values()
-        ends = cells.Sequence(sequence.reshape(-1, self.width), rows.places, bfloat16)
+    def launch(self, scan: Loop, rows: Rows, arrays: Arrays, sequence: Array | None) -> Call:
+        places, bfloat16 = rows.places, type(self.op) in ROUNDED_CELLS.values()
+        if sequence is None:  # a gradient that was not given: every step reads the same row of zeros
+            sequence, places = np.zeros(self.width, np.float32), np.zeros_like(places)
+        ends = cells.Sequence(sequence.reshape(-1, self.width), places, bfloat16)
         return self.team.launch(scan, rows, np.float32, self.tape(self.Tape, arrays), ends, self.setting)
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        arrays = {"dy": buffers.doutputs[0], **buffers.saved, **buffers.scratch}
+        arrays = {**buffers.saved, **buffers.scratch}
         rows, gates, dbias, dx = Rows(arrays), arrays["gates"], arrays["dbias"], buffers.dinputs[X]
-        calls = [] if self.problem.seeded[0] else self.backend.fill(arrays["dy"], 0)
+        calls = []
         for name, block in self.blocks.items():
             if name != "input" or dx is not None:
                 matrix = self.part(block, buffers.inputs[block.matrix])
@@ -169,8 +169,8 @@ class Scan(RowKernel):
         for name, given in zip(self.states, buffers.doutputs[1:]):
             calls += self.enter(rows, arrays[name], given)
         calls += [
-            self.launch(self.loops[1], rows, arrays, arrays["dy"]),
-            *self.outer(rows, buffers, "input", gates, arrays["x"]),
+            self.launch(self.loops[1], rows, arrays, buffers.doutputs[0]),
+            *self.outer(rows, buffers, arrays["x"], input=gates),
             rows.total(dbias, gates),
             *self.bias_gradient(buffers, IH_BIAS),
             *self.recurrent_gradients(rows, arrays, buffers),
@@ -185,15 +185,19 @@ class Scan(RowKernel):
                 calls.append(rows.scatter(dstate, arrays[name], STATES[name] in buffers.accumulate))
         return calls
 
-    def outer(self, rows: Rows, buffers: Buffers, name: str, doutputs: Array, inputs: Array) -> list[Call]:
-        """The gradient of a block, if it is wanted."""
-        block = self.blocks[name]
-        if (gradient := buffers.dinputs[block.matrix]) is None:
+    def outer(self, rows: Rows, buffers: Buffers, inputs: Array, **doutputs: Array) -> list[Call]:
+        """The gradients of blocks of one matrix that were applied to the same ``inputs``, if it is wanted."""
+        matrix = self.blocks[next(iter(doutputs))].matrix
+        if (gradient := buffers.dinputs[matrix]) is None:
             return []
-        shape = *doutputs.shape[1:], inputs.shape[1]
-        sums = buffers.scratch["dmatrix"].reshape(-1)[: prod(shape)].reshape(shape)
-        calls = rows.outer(sums.reshape(-1, shape[2]), doutputs, inputs, buffers.scratch["cut"])
-        return calls + self.deliver(buffers, block.matrix, self.part(block, gradient)[:, :, 0], sums)
+        strips, cut = rows.cut(inputs, buffers.scratch["cut"])
+        calls = [cut]
+        for name, given in doutputs.items():
+            shape = *given.shape[1:], inputs.shape[1]
+            sums = buffers.scratch["dmatrix"].reshape(-1)[: prod(shape)].reshape(shape)
+            calls.append(rows.outer(sums.reshape(-1, shape[2]), given, strips))
+            calls += self.deliver(buffers, matrix, self.part(self.blocks[name], gradient)[:, :, 0], sums)
+        return calls
 
     def deliver(self, buffers: Buffers, position: int, target: Array, sums: Array) -> list[Call]:
         """Bring a gradient home from a buffer with padding."""
@@ -232,11 +236,11 @@ class GRUScan(Scan):
 
     def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         gates, before, extra = arrays["gates"], arrays["before"], arrays["extra"]
-        calls = self.outer(rows, buffers, "gating", gates[:, :2], before)
         if not self.op.linear_before_reset:
-            return calls + self.outer(rows, buffers, "recalling", gates[:, 2:], extra)
-        calls.append(rows.total(arrays["dbias"][2], extra))
-        return calls + self.outer(rows, buffers, "recalling", extra[:, None], before)
+            calls = self.outer(rows, buffers, before, gating=gates[:, :2])
+            return calls + self.outer(rows, buffers, extra, recalling=gates[:, 2:])
+        calls = self.outer(rows, buffers, before, gating=gates[:, :2], recalling=extra[:, None])
+        return [*calls, rows.total(arrays["dbias"][2], extra)]
 
 
 @twins.of(ops.LSTM)
@@ -259,5 +263,5 @@ class LSTMScan(Scan):
     def recurrent_gradients(self, rows: Rows, arrays: Arrays, buffers: Buffers) -> list[Call]:
         calls = super().recurrent_gradients(rows, arrays, buffers)
         if "projection" in self.blocks:
-            calls += self.outer(rows, buffers, "projection", arrays["dprojected"][:, None], arrays["inner"])
+            calls += self.outer(rows, buffers, arrays["inner"], projection=arrays["dprojected"][:, None])
         return calls
