@@ -8,6 +8,7 @@ several axes of any view, such as the windows and the taps of a convolution, and
 """
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ PANEL = max(TILE_ROWS) * LANES
 LINE = 16  # floats in a cache line
 
 
+def panel_for(rows: int) -> int:
+    """How many columns a tile spans. It takes eight sums to keep the multipliers busy."""
+    return max(PANEL, 8 // rows * LANES if rows <= 2 else 0)
+
+
 def multiply(
     out: Array,
     left: Array,
@@ -33,21 +39,25 @@ def multiply(
     relu: bool = False,
     diagonal: bool = False,
     ahead: int = 0,
+    edge: int = 0,
 ) -> list[Step]:
     """The steps for ``out[b] = relu(left[b] @ right[b] + bias[b] + addend[b])``, for each b.
 
     out: (B, *rows, columns).  left: (B, *rows, *depth).  right: (B, depth, columns).
     Columns are adjacent in memory. ``addend`` lies like ``out``, and ``bias`` like its first row.
+    If ``left`` has other axes for its rows, perhaps with rows to spare, its depth begins at axis ``edge``.
     With ``diagonal``, column j takes its factors from j entries further on in ``left``.
     What lies ``ahead`` entries after each row of ``right`` is fetched meanwhile.
     """
     batches, depth, columns = right.shape
-    rows, others = slice(1, out.ndim - 1), slice(out.ndim - 1, None)
+    rows, edge = slice(1, out.ndim - 1), edge or out.ndim - 1
+    others = slice(edge, None)
     out_rows, left_rows, left_depth = (
-        _offsets(array.shape[axes], array.strides[axes])
-        for array, axes in [(out, rows), (left, rows), (left, others)]
+        offsets(array.shape[axes], array.strides[axes])
+        for array, axes in [(out, rows), (left, slice(1, edge)), (left, others)]
     )
-    whole, rest = divmod(columns, PANEL)
+    panel = panel_for(len(out_rows))
+    whole, rest = divmod(columns, panel)
     return [
         _multiply(
             *(out, out_rows, out.strides[0] // 4, addend, bias),
@@ -59,15 +69,16 @@ def multiply(
             diagonal=diagonal,
             fetches=ahead != 0,
         )
-        for first, panels, width in [(0, whole, PANEL), (whole * PANEL, 1, rest)]
+        for first, panels, width in [(0, whole, panel), (whole * panel, 1, rest)]
         if panels and width
     ]
 
 
 @functools.lru_cache(1024)
-def _offsets(shape: Shape, strides: Shape) -> Array:
+def offsets(shape: Shape, strides: Shape) -> Array:
     """Of each entry of a float32 view from its first, in entries."""
-    return np.ravel(sum(np.ix_(*[np.arange(size) * (stride // 4) for size, stride in zip(shape, strides)])))
+    along = [np.arange(size) * (stride // 4) for size, stride in zip(shape, strides)]
+    return np.ravel(sum(np.ix_(*along), np.int64(0)))
 
 
 @routine
@@ -108,8 +119,11 @@ def _multiply(
         lines = [left + (b * left_step + left_rows[top + i] + column * int(diagonal)) for i in range(height)]
         panel = right + (b * right_step + column)
         fetched: list[Any] = list(range(0, width if fetches else 0, LINE))
-        if len(fetched) > 1 and height == tallest:  # several tiles, which take a cache line each
+        if len(fetched) > 1 and height == tallest > 2:  # several tiles, which take a cache line each
             fetched = [top // height % len(fetched) * LINE]
+        places = [corner + out_rows[top + i] for i in range(height)]
+        for place, lane in itertools.product(places, range(0, width, LINE)):
+            (out + place + lane).prefetch()
         for k in span(depth):
             weights, offset = load(panel + k * right_row), left_depth[k]
             for lane in fetched:
@@ -118,18 +132,22 @@ def _multiply(
                 factors = load(line + offset) if diagonal else [(line + offset).broadcast()] * len(row)
                 for total, factor, weight in zip(row, factors, weights):
                     total.add(factor * weight)
-        for i, row in enumerate(sums):
-            place = corner + out_rows[top + i]
-            for total, (lane, count) in zip(row, vectors):
-                if epilogue.add:
-                    total.add((addend + place + lane).load(count))
-                (out + place + lane).store(total.total.relu() if epilogue.relu else total.total, count)
+        # All loads come first. A CPU holds a load back behind a store that is a multiple of 4 KiB away.
+        results = [
+            (place + lane, count, total)
+            for place, row in zip(places, sums)
+            for (lane, count), total in zip(vectors, row)
+        ]
+        for entry, count, total in results if epilogue.add else ():
+            total.add((addend + entry).load(count))
+        for entry, count, total in results:
+            (out + entry).store(total.total.relu() if epilogue.relu else total.total, count)
 
-    tallest = TILE_ROWS[len(vectors)]
+    tallest = TILE_ROWS.get(len(vectors)) or 8 // len(vectors)
     for b in span(batches):
         for panel in span(panels):
             left_over = rows
-            for height in (tallest, 4, 2, 1):
+            for height in (tallest, *[lower for lower in (4, 2, 1) if lower < tallest]):
                 for t in span(left_over // height):
                     tile(b, rows - left_over + t * height, height, first + panel * width)
                 left_over %= height

@@ -6,6 +6,7 @@ call = product.bind(src=x, weights=packed, dst=y, scratchpad=scratch)
 
 import ctypes
 import functools
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -136,6 +137,11 @@ class Primitive:
         text = ctypes.c_char_p()
         library().dnnl_primitive_desc_query(self, native.QUERY_IMPLEMENTATION, 0, ctypes.byref(text))
         return (text.value or b"").decode()
+
+    @property
+    def general(self) -> bool:
+        """Whether that is one of its fallbacks, rather than a kernel made for the job."""
+        return bool(re.search(r"\b(gemm|ref)", self.implementation))
 
     def layout(self, argument: str) -> Layout:
         """How the primitive wants one of its tensors, say "weights" or "workspace"."""

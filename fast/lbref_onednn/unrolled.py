@@ -80,6 +80,17 @@ class Vector(Value):
     def zero(cls) -> "Vector":
         return cls(VECTOR(0.0))
 
+    def mix(self, other: "Vector", lanes: list[int]) -> "Vector":
+        """Those ``lanes`` of the two vectors laid end to end."""
+        return Vector(_code.shuffle_vector(self.value, other.value, ir.VectorType(INT, LANES)(lanes)))
+
+    def across(self) -> "Vector":
+        """The sum of all lanes, in the first."""
+        total, half = self, LANES
+        while half := half // 2:
+            total += total.mix(total, [lane ^ half for lane in range(LANES)])
+        return total
+
     def relu(self) -> "Vector":
         return self.unless(Int(_code.fcmp_ordered("<", self.value, VECTOR(0.0))), 0.0)
 

@@ -13,6 +13,10 @@ from ..ops import Array
 from ..schedule import Block, Engine
 from ..schedule.fuse import plan_kernel
 
+#: A weight of so many entries is updated on its own. The threads then share it out as the layer's kernels do,
+#: and each finds its part in its own cache.
+LARGE = 1 << 16
+
 
 class State:
     """``blocks`` lie like the weights. ``counts`` says how often each weight has been updated."""
@@ -25,7 +29,7 @@ class State:
 
 
 class Updater:
-    """One kernel for each run of neighbouring weights that are alike: as a rule, one for the whole model."""
+    """One kernel for each large weight, and for each run of small neighbours that are alike."""
 
     def __init__(
         self,
@@ -39,7 +43,9 @@ class Updater:
         store, updated = engine.store, set(keys)
 
         def kind(key: str) -> Any:
-            return key in updated and (store.specs[key].dtype, engine.owner_backend(key), counts[key])
+            spec = store.specs[key]
+            apart = key if spec.size >= LARGE and self.backend.device == "cpu" else None
+            return key in updated and (spec.dtype, engine.owner_backend(key), counts[key], apart)
 
         #: For each run, one of its keys and the buffer that holds its rates.
         self.rates: list[tuple[str, Array]] = []

@@ -1,8 +1,10 @@
 """Every algorithm for every pass, whether or not it would be chosen, against the float64 reference."""
 
+import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,10 +18,12 @@ from lbref.ops.window import Axis, slide
 from tests.conftest import available
 
 pytest.importorskip("numba")
+from lbref_onednn import dense
 from lbref_onednn.convolution import choice, cost, tiles, toom_cook, winograd
 from lbref_onednn.convolution.geometry import Geometry
 from lbref_onednn.machine_code import cpu_features
 from lbref_onednn.passes import BARE, Epilogue
+from lbref_onednn.primitive import Primitive
 
 ROLES = "forward", "adjoint", "gradient"
 
@@ -149,7 +153,53 @@ def test_direct_and_unfolded_passes_on_random_geometries(seed, monkeypatch):
     with threadpool_limits(1 + seed % 3):
         for role in ROLES:
             epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else BARE
-            assert "unfolded" in assert_right(shape, role, epilogue)
+            assert any(name.startswith("unfolded") for name in assert_right(shape, role, epilogue))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_vectors_run_across_when_the_target_has_few_channels(seed, monkeypatch):
+    monkeypatch.setattr(choice, "_tilings", lambda *_: [])
+    rng = np.random.default_rng(seed)
+    drawn, few, many = random_geometry(rng), int(rng.integers(1, 3)), int(rng.choice([64, 67]))
+    groups, epilogue = min(drawn.groups, 2), Epilogue(True, True, True) if seed % 2 else BARE
+    narrowing = replace(drawn, channels=many * groups, filters=few * groups, groups=groups)
+    widening = replace(narrowing, channels=few * groups, filters=many * groups)
+    with threadpool_limits(1 + seed % 3):
+        assert "unfolded across" in assert_right(narrowing, "forward", epilogue)
+        assert "unfolded across" in assert_right(widening, "adjoint", epilogue)
+        kernel, dilation = zip(*[(axis.kernel, axis.dilation) for axis in drawn.window])
+        x = 2, many * groups, *[12] * len(kernel)
+        padding = [(axis.before + axis.kernel, axis.after % 2) for axis in drawn.window]
+        unstrided = geometry(x, few * groups, kernel, 1, padding, dilation, groups)
+        assert "unfolded across" in assert_right(unstrided, "gradient")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [
+        (1, 1, 1),
+        (1, 700, 523),
+        (2, 9, 70),
+        (7, 301, 409),
+        (13, 8, 1),
+        (24, 410, 130),
+        (31, 1, 45),
+        (601, 397, 75),
+        (3000, 21, 11),
+    ],
+)
+def test_dense_passes_as_convolutions_of_one_tap(rows, inputs, outputs, threads, monkeypatch):
+    monkeypatch.setattr(Primitive, "general", True)  # so that ours are taken on any CPU
+    shape, names = geometry((rows, inputs, 1), outputs, 1), set()
+    sizes = dense.Sizes(rows, Spec((inputs,), np.float32), outputs, shape.dtype)
+    epilogues = BARE, Epilogue(True, True, True), Epilogue(add=True)
+    with threadpool_limits(threads):
+        for role, epilogue, training in itertools.product(ROLES[:2], epilogues, [True, False]):
+            plan = dense.product(sizes, epilogue, role == "adjoint", training)
+            names.update(assert_right(shape, role, epilogue, plans=[plan]))
+        assert assert_right(shape, "gradient", plans=[dense.gradient(sizes)]) == ["blocked"]
+    assert {"panels", "thin" if rows <= 12 else "blocked"} <= names
 
 
 def tiled(shape, role, m, epilogue=BARE, training=True):
@@ -279,8 +329,9 @@ def test_the_tiles_of_avx512_are_right_on_any_x86():
     program = """
 import lbref as lb, lbref_onednn.multiply
 assert lbref_onednn.multiply.PANEL == 64
-cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels"]
-cases += ["Deconvolution/depthwise 3-d", "FullyConnected/large"]
+cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels", "*onvolution/few filters"]
+cases += ["Deconvolution/depthwise 3-d", "FullyConnected/large", "FullyConnected/*sample*"]
+cases += ["FullyConnected/several blocks"]
 table = lb.verify.verify("onednn", cases, ["float32"])
 assert table.passed, table
 """

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 import timeit
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,9 +14,10 @@ from lbref.backend import Reference, Spec, Unsupported
 from lbref.ops import Array
 from lbref.ops.window import Axis
 
-from .. import native
+from .. import dense, native
 from ..passes import Epilogue
-from ..simd import LANES
+from ..primitive import Primitive
+from ..simd import LANES, MASKS
 from .cost import Work, direct_cycles
 from .direct import DirectGradient, DirectProduct
 from .geometry import Geometry
@@ -30,8 +30,6 @@ from .winograd import WinogradGradient, WinogradProduct
 ERROR_GROWTH = 32
 #: A transform of more points than this takes long to compile, and its values crowd the cache.
 POINTS = 216
-#: The names of oneDNN's fallbacks.
-GENERAL_CODE = re.compile(r"\b(gemm|ref)")
 
 
 def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any) -> Any:
@@ -59,7 +57,7 @@ def _candidates(
         return DirectGradient(shape, epilogue.bias) if gradient else DirectProduct(shape, epilogue, adjoint)
 
     if shape.dtype != np.float32:
-        if GENERAL_CODE.search((plan := direct()).primitive.implementation):
+        if (plan := direct()).primitive.general:
             raise Unsupported(f"oneDNN has no kernel of its own for this convolution in {shape.dtype}")
         yield plan
         return
@@ -69,21 +67,29 @@ def _candidates(
     tiled = (kind(shape, cuts, work, *more) for work, cuts in works[:3])
     if works and works[0][0].cycles() < direct_cycles(shape, role):
         yield from tiled
-    plain = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
+    plain: list[Any] = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
     with suppress(Unsupported):
         plan = direct()
-        plain.insert(0 if _suits_onednn(shape, role, plan.primitive.implementation) else 1, plan)
+        plain.insert(0 if _suits_onednn(shape, role, plan.primitive) else 1, plan)
+    if shape.pointwise:
+        features = Spec((shape.channels,), shape.dtype)
+        sizes = dense.Sizes(shape.x.size // shape.channels, features, shape.filters, shape.dtype)
+        plan = dense.gradient(sizes) if gradient else dense.product(sizes, epilogue, adjoint, training)
+        # Without AVX-512, oneDNN loses much to its blocked weights, which training must make at every step.
+        plain.insert(0 if training and not MASKS and min(sizes.matrix.shape) >= 64 else 2, plan)
     yield from plain
     yield from tiled  # unless they came first
 
 
-def _suits_onednn(shape: Geometry, role: str, implementation: str) -> bool:
+def _suits_onednn(shape: Geometry, role: str, primitive: Primitive) -> bool:
     """Its own kernels are the faster where they fill their vectors. It serves the rest by general code."""
-    if implementation.startswith("conv:"):  # a deconvolution that leaves its bias to a slow second pass
+    if primitive.implementation.startswith(
+        "conv:"
+    ):  # a deconvolution that leaves its bias to a slow second pass
         return False
     if 1 < shape.groups == shape.channels == shape.filters:
-        return "_dw" in implementation
-    if GENERAL_CODE.search(implementation):
+        return "_dw" in primitive.implementation
+    if primitive.general:
         return False
     if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
         return shape.channels > 256  # so wide a kernel needs oneDNN's blocks to stay in the cache

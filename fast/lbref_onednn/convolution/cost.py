@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isqrt, prod
+from math import inf, isqrt, prod
 
 from ..multiply import PANEL
 from ..simd import LANES
@@ -36,11 +36,29 @@ def _channels(shape: Geometry, role: str) -> tuple[int, int]:
     return pair[::-1] if role == "adjoint" else pair
 
 
-def direct_cycles(shape: Geometry, role: str) -> float:
-    depth, columns = _channels(shape, role)
+def _plain_cycles(shape: Geometry, role: str) -> tuple[float, float]:
+    """For one group, with vectors that run along the target's channels, and along the source's."""
+    (depth, columns), taps = _channels(shape, role), shape.window.size
     # The adjoint also multiplies the zeros around dy, but for each position only the taps of its phase.
     windows = prod(-(-a.inputs // a.stride) if role == "adjoint" else a.outputs for a in shape.window)
-    product = product_cycles(shape.batch * windows, depth * shape.window.size, columns)
+    rows = shape.batch * windows
+    if role != "gradient":
+        across = rows * columns * (taps * (_vectors(depth) + 0.5) / (1.7 if columns > 1 else 1.2) + LANES / 2)
+    elif all(axis.stride == 1 for axis in shape.window):
+        across = product_cycles(shape.batch * prod(shape.window.inputs), columns * taps, depth)
+    else:
+        across = inf
+    return product_cycles(rows, depth * taps, columns), across
+
+
+def goes_across(shape: Geometry, role: str) -> bool:
+    """Whether the target has so few channels that the vectors had better run along the source's."""
+    (depth, columns), (along, across) = _channels(shape, role), _plain_cycles(shape, role)
+    return columns < min(LANES, depth) and across < 0.8 * along
+
+
+def direct_cycles(shape: Geometry, role: str) -> float:
+    product = _plain_cycles(shape, role)[goes_across(shape, role)]
     return (shape.groups * product + shape.kernel.size / LANES * READ) * (1.1 if role == "gradient" else 0.95)
 
 

@@ -38,6 +38,13 @@ class Geometry:
         return Spec(shape, self.dtype, kernel_order(len(shape)))
 
     @property
+    def pointwise(self) -> bool:
+        """Whether it is one matrix, applied at every position."""
+        return self.groups == 1 and all(
+            (a.kernel, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in self.window
+        )
+
+    @property
     def multiplications(self) -> int:
         """In one pass of the direct algorithm."""
         return self.batch * prod(self.window.outputs) * self.kernel.size

@@ -6,6 +6,7 @@ That is as quick for a few channels as for many, and serves every geometry. With
 phases: the positions ``first, first + stride, ...``, which all meet the same taps.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from math import gcd, prod
@@ -18,11 +19,13 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array, Shape
 from lbref.ops.window import Axis
 
+from ..dots import dots
 from ..jit import loop
 from ..multiply import multiply
 from ..passes import Epilogue, Product, WeightGradient, Workspace, add_rows, blocks, deal, threads_for
 from ..primitive import copy
 from ..unrolled import Step, program
+from .cost import goes_across
 from .geometry import Geometry
 
 Box = tuple[slice, ...]
@@ -121,26 +124,33 @@ class Unfolding:
 class UnfoldedProduct(Product):
     """Forward; or with ``adjoint``, from y's side to x's."""
 
-    name, accumulates = "unfolded", True
+    accumulates = True
 
     def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
         self.shape, self.relu, self.threads = shape, epilogue.relu, threads_for(4 * shape.multiplications)
-        self.unfolding = Unfolding(shape, adjoint)
+        self.unfolding, self.adjoint = Unfolding(shape, adjoint), adjoint
         self.scratch = Workspace(self.unfolding.spec).spec
-        if adjoint:  # for each phase, (*taps, filters of a group, channels)
-            taps = [[len(axis.taps) for axis in phase] for phase in self.unfolding.phases]
-            sizes = self.unfolding.depth, shape.channels
-            self.package = Workspace(*[Spec((*counts, *sizes), np.float32) for counts in taps])
+        self.dots = goes_across(shape, "adjoint" if adjoint else "forward")
+        self.name = "unfolded across" if self.dots else "unfolded"
+        if adjoint or self.dots:  # a matrix for each phase
+            depths = [
+                prod(len(a.taps) for a in phase) * self.unfolding.depth for phase in self.unfolding.phases
+            ]
+            columns = shape.channels if adjoint else shape.filters
+            self.package = Workspace(*[Spec((depth, columns), np.float32) for depth in depths])
             self.packed = self.package.spec
-            self.key = tuple(tuple(axis.taps for axis in phase) for phase in self.unfolding.phases)
+            self.key = self.dots, *[tuple(axis.taps for axis in phase) for phase in self.unfolding.phases]
 
     def pack(self, packed: Array, weights: Array) -> list[Call]:
         kernel = weights.reshape(self.shape.groups, -1, *weights.shape[1:])  # (groups, f, c, *taps)
+        source, target = (1, 2) if self.adjoint else (2, 1)
         calls = []
         for phase, matrix in zip(self.unfolding.phases, self.package.split(packed)):
             if matrix.size:
                 own: Any = ..., *_slices([axis.taps for axis in phase])
-                taps = np.moveaxis(kernel[own], (1, 0, 2), (-3, -2, -1))
+                taps = np.moveaxis(
+                    kernel[own], (source, 0, target), (-1, 0, 1) if self.dots else (-3, -2, -1)
+                )
                 calls.append(copy(matrix.reshape(taps.shape), taps))
         return calls
 
@@ -153,51 +163,66 @@ class UnfoldedProduct(Product):
         products = []
         for phase, kernel in zip(unfolding.phases, kernels):
             left, right = unfolding.unfolded(padded, phase), unfolding.matrices(kernel)
+            product: Any = functools.partial(multiply, diagonal=unfolding.diagonal)
+            if self.dots:
+                product, right = dots, kernel.reshape(right.swapaxes(1, 2).shape)
             own = np.s_[:, :, *_slices([axis.targets for axis in phase])]
             out, base = (unfolding.grouped((target if a is None else a)[own]) for a in (target, addend))
             boxes = list(_boxes(out.shape[1:-1], self.threads))
             for i, box in enumerate(boxes):
                 added = None if addend is None else base[:, *box]
-                steps = multiply(
-                    out[:, *box], left[:, *box], right, bias, added, self.relu, unfolding.diagonal
+                products.append(
+                    (i / len(boxes), product(out[:, *box], left[:, *box], right, bias, added, self.relu))
                 )
-                products.append((i / len(boxes), steps))
         products.sort(key=lambda pair: pair[0])  # the phases take turns, while their sources are in the cache
         shares = [[step for _, steps in share for step in steps] for share in deal(products, self.threads)]
         return [*calls, program(shares)]
 
 
 class UnfoldedGradient(WeightGradient):
-    """Each thread gets some of the windows, and a partial sum of the whole kernel."""
+    """Each thread gets some of the windows, and a partial sum of the whole kernel.
 
-    name = "unfolded"
+    With few filters, the roles are swapped: dkernel^T = unfolded(dy)^T x.
+    """
 
     def __init__(self, shape: Geometry) -> None:
-        self.shape, self.unfolding, threads = shape, Unfolding(shape), threads_for(4 * shape.multiplications)
+        self.swapped, self.threads = goes_across(shape, "gradient"), threads_for(4 * shape.multiplications)
+        self.name, self.unfolding = (
+            "unfolded across" if self.swapped else "unfolded",
+            Unfolding(shape, self.swapped),
+        )
+        self.dense = shape.x if self.swapped else shape.y
         # The boxes are listed only when it is bound, so that planning is quick for a batch of any size.
-        self.windows, self.threads = (shape.batch, *shape.window.outputs), threads
-        busy = len(list(itertools.islice(_boxes(self.windows, threads), threads)))
-        partial = Spec((busy, shape.kernel.size), np.float32)
-        self.workspace = Workspace(self.unfolding.spec, partial)
+        self.windows = shape.batch, *self.dense.shape[2:]
+        busy = len(list(itertools.islice(_boxes(self.windows, self.threads), self.threads)))
+        size = self.dense.shape[1], self.unfolding.depth, *shape.kernel.shape[2:]
+        self.kernel = Spec(size, np.float32, shape.kernel.order)
+        partial = Spec((busy + self.swapped, shape.kernel.size), np.float32)
+        self.workspace, self.groups = Workspace(self.unfolding.spec, partial), shape.groups
         self.scratch = self.workspace.spec
 
     def bind(self, x: Array, dy: Array, dweights: Array, dbias: Array | None, scratch: Array) -> list[Call]:
         unfolding, (padded, partial) = self.unfolding, self.workspace.split(scratch)
-        padded, calls = unfolding.pad(padded, x)
-        unfolded, dy = unfolding.unfolded(padded, unfolding.phases[0]), self.shape.y.stored(dy)
-        windows = range(1, dy.ndim)
+        source, dense = (dy, x) if self.swapped else (x, dy)
+        padded, calls = unfolding.pad(padded, source)
+        unfolded, dense = unfolding.unfolded(padded, unfolding.phases[0]), self.dense.stored(dense)
+        windows = range(1, dense.ndim)
 
         def steps(share: Sequence[Box], memory: Array) -> Iterator[Step]:
-            total = unfolding.grouped(self.shape.kernel.view(memory.view(np.uint8)).swapaxes(0, 1))
+            total = unfolding.grouped(self.kernel.view(memory.view(np.uint8)).swapaxes(0, 1))
             total = np.moveaxis(total, 1, -2)  # (groups, *taps, channels, filters), as they lie
             for i, box in enumerate(share):
                 left = np.moveaxis(unfolded[:, *box], windows, range(-len(windows), 0))
-                right, addend = unfolding.matrices(dy[box]), total if i else None
+                right, addend = unfolding.matrices(dense[box]), total if i else None
                 yield from multiply(total, left, right, addend=addend, diagonal=unfolding.diagonal)
 
         boxes = deal(list(_boxes(self.windows, self.threads)), self.threads)
-        shares = [list(steps(*own)) for own in zip(boxes, partial, strict=True)]
-        return [*calls, program(shares), *add_rows(dweights.ravel("K"), partial)]
+        calls.append(program([list(steps(*own)) for own in zip(boxes, partial)]))
+        if not self.swapped:
+            return calls + add_rows(dweights.ravel("K"), partial)
+        turned = self.kernel.view(partial[-1].view(np.uint8))
+        target, turned = (a.reshape(self.groups, -1, *a.shape[1:]) for a in (dweights, turned))
+        return [*calls, *add_rows(partial[-1], partial[:-1]), copy(target, turned.swapaxes(1, 2))]
 
 
 @loop

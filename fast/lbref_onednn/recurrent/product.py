@@ -59,7 +59,8 @@ def product(
         sums = [[Sum(bias) for bias in biases] for _ in range(height)]
         sources = [weights(c, start) for c in columns]
         factors = [
-            copy + top * pitch + r if transposed else a + (corner + top + r) * a_stride + start for r in range(height)
+            copy + top * pitch + r if transposed else a + (corner + top + r) * a_stride + start
+            for r in range(height)
         ]
         targets = [out + (corner + top + r) * out_stride + c * LANES for r in range(height) for c in columns]
         for target in targets:

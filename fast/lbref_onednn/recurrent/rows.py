@@ -80,7 +80,9 @@ class Rows:
     def outer(self, out: Array, a: Array, strips: Array) -> Call:
         """out = a.T @ b, the gradient of a matrix."""
         a, by = a.reshape(len(a), -1), multiplier(np.float32, transposed=True)
-        return _outer.bind(len(out) // LANES, by, out, a, strips, self.count, work=len(out) * strips.size // 32)
+        return _outer.bind(
+            len(out) // LANES, by, out, a, strips, self.count, work=len(out) * strips.size // 32
+        )
 
     def total(self, out: Array, a: Array) -> Call:
         """out = the sum of the rows of ``a``, the gradient of a bias."""

@@ -24,6 +24,8 @@ GEOMETRIES: dict[str, tuple[Shape, int, Shape, dict[str, Any]]] = {
         {"stride": (2, 3), "padding": ((1, 2), (0, 1)), "dilation": (2, 3), "groups": 2},
     ),
     "pointwise": ((3, 17, 4, 5), 33, (1, 1), {}),
+    "pointwise wide": ((3, 70, 9, 7), 83, (1, 1), {}),
+    "few filters": ((2, 70, 7, 6), 4, (3, 2), {"padding": 1, "groups": 2}),
     "pointwise strided": ((2, 16, 7, 8), 32, (1, 1), {"stride": 2}),
     "one entry": ((1, 1, 1, 1), 1, (1, 1), {}),
     "kernel as big as image": ((3, 5, 4, 4), 7, (4, 4), {}),

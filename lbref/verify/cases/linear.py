@@ -29,6 +29,8 @@ for name, x, out in [
     ("one neuron", (9, 33), 1),
     ("empty batch", (0, 4), 3),
     ("large", (65, 16, 5, 5), 120),
+    ("a few samples", (5, 531), 203),
+    ("several blocks", (301, 397), 131),
 ]:
     for op in FullyConnected(), Chain.of(FullyConnected(), Relu()):
         CASES += [Case(name, op, x, weight(out, prod(x[1:])), (out,))]
