@@ -33,13 +33,12 @@ def close(actual, expected):
 def copies(monkeypatch):
     """The sizes of the arrays that get copied into and out of a model."""
     backend, sizes = type(lb.get_backend("onednn")), []
+
+    def counted(original):
+        return lambda self, array, *more: sizes.append(array.size) or original(self, array, *more)
+
     for name in "upload", "download":
-
-        def counted(self, array, *more, original=getattr(backend, name)):
-            sizes.append(array.size)
-            return original(self, array, *more)
-
-        monkeypatch.setattr(backend, name, counted)
+        monkeypatch.setattr(backend, name, counted(getattr(backend, name)))
     return sizes
 
 
