@@ -24,7 +24,7 @@ def split(columns: int, width: int, *arrays: Any) -> Iterator[tuple[Any, ...]]:
 def cut(panels: Array, matrix: Array) -> Iterator[Step]:
     """Fill ``panels[p, k, j]`` from ``matrix[k, p * width + j]``, whose rows or columns are contiguous.
 
-    Each panel needs room for a vector after its last row.
+    Unless the width is in whole vectors, each panel needs room for a vector after its last row.
     """
     (depth, columns), width = matrix.shape, panels.shape[2]
     for numbers, source in split(columns, width, matrix):

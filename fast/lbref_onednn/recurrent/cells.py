@@ -13,7 +13,7 @@ from ..bfloat16 import rounded
 from ..jit import helper, loop
 from ..simd import LANES, load, maximum, minimum, sigmoid, store, tanh, where
 from .instructions import vectors
-from .team import Member, join, multiply, now, share, wait
+from .team import Member, join, multiply, now, recur, share, wait
 
 
 class Sequence(NamedTuple):
@@ -88,7 +88,7 @@ def rnn_forward(start: int, stop: int, plan: Any, arrays: RNNTape, y: Sequence, 
     for t in range(me.begin, me.end):
         gates, before, hidden = now(me, t, tape.gates), now(me, t, tape.before), now(me, t, tape.hidden)
         _begin(me, t, gates, before, hidden, tape)
-        multiply(me, t, gates, before, tape.recurrent, True)
+        recur(me, t, gates, before, tape.recurrent, True)
         for i in range(len(gates)):
             for u in units:
                 gates[i, 0, u] = hidden[i, u] = maximum(gates[i, 0, u], 0.0) if relu else tanh(gates[i, 0, u])
@@ -107,7 +107,7 @@ def rnn_backward(start: int, stop: int, plan: Any, arrays: RNNTape, dy: Sequence
                 h, dh = gates[i, 0, u], dhidden[i, u]
                 gates[i, 0, u] = where(h > 0, dh, 0.0) if relu else dh * (1 - h * h)
         wait(me)
-        multiply(me, t, dhidden, gates, tape.recurrent, False)
+        recur(me, t, dhidden, gates, tape.recurrent, False)
 
 
 class GRUTape(NamedTuple):
@@ -133,7 +133,7 @@ def gru_forward(start: int, stop: int, plan: Any, arrays: GRUTape, y: Sequence, 
         gates, before = now(me, t, tape.gates), now(me, t, tape.before)
         hidden, extra = now(me, t, tape.hidden), now(me, t, tape.extra)
         _begin(me, t, gates, before, hidden, tape)
-        multiply(me, t, gates, before, tape.gating, True)
+        recur(me, t, gates, before, tape.gating, True)
         for i in range(len(gates)):
             for u in units:
                 gates[i, RESET, u] = reset = sigmoid(gates[i, RESET, u])
@@ -141,10 +141,10 @@ def gru_forward(start: int, stop: int, plan: Any, arrays: GRUTape, y: Sequence, 
                 if not linear:
                     extra[i, u] = reset * before[i, u]
         if linear:
-            multiply(me, t, extra, before, tape.recalling, False)
+            recur(me, t, extra, before, tape.recalling, False)
         else:
             wait(me)
-            multiply(me, t, gates[:, CANDIDATE], extra, tape.recalling, True)
+            recur(me, t, gates[:, CANDIDATE], extra, tape.recalling, True)
         for i in range(len(gates)):
             for u in units:
                 reset, update, a = gates[i, RESET, u], gates[i, UPDATE, u], gates[i, CANDIDATE, u]
@@ -173,16 +173,16 @@ def gru_backward(start: int, stop: int, plan: Any, arrays: GRUTape, dy: Sequence
                     extra[i, u] = dcandidate * reset
         wait(me)
         if linear:
-            multiply(me, t, dhidden, extra, tape.recalling, True)
+            recur(me, t, dhidden, extra, tape.recalling, True)
         else:
-            multiply(me, t, dseen, gates[:, CANDIDATE], tape.recalling, False)
+            recur(me, t, dseen, gates[:, CANDIDATE], tape.recalling, False)
             for i in range(len(gates)):
                 for u in units:
                     reset = gates[i, RESET, u]
                     gates[i, RESET, u] = dseen[i, u] * before[i, u] * reset * (1 - reset)
                     dhidden[i, u] += dseen[i, u] * reset
             wait(me)
-        multiply(me, t, dhidden, gates, tape.gating, True)
+        recur(me, t, dhidden, gates, tape.gating, True)
 
 
 class LSTMTape(NamedTuple):
@@ -226,7 +226,7 @@ def lstm_forward(start: int, stop: int, plan: Any, arrays: LSTMTape, y: Sequence
         gates, hidden, cell = now(me, t, tape.gates), now(me, t, tape.hidden), now(me, t, tape.cell)
         before, inner = now(me, t, tape.before), now(me, t, tape.inner) if projects else hidden
         _begin(me, t, gates, before, hidden, tape)
-        multiply(me, t, gates, before, tape.recurrent, True)
+        recur(me, t, gates, before, tape.recurrent, True)
         _copy(now(me, t, tape.cells), cell, units)
         lstm_step(gates, cell, inner, units, bounds)
         if projects:
@@ -262,4 +262,4 @@ def lstm_backward(start: int, stop: int, plan: Any, arrays: LSTMTape, dy: Sequen
                 a[OUTPUT, u] = dinner[i, u] * squashed * output * (1 - output)
                 dcell[i, u] = dnew * forget
         wait(me)
-        multiply(me, t, dhidden, gates, tape.recurrent, False)
+        recur(me, t, dhidden, gates, tape.recurrent, False)

@@ -158,7 +158,7 @@ class Int8Scan(RowKernel):
         arguments = self.tape(Tape, arrays), ends, coding, op.exact.bounds
         return [
             *calls,
-            self.team.launch(_scan, rows, np.int32, *arguments),
+            self.team.launch(_scan, rows, np.int32, False, *arguments),
             *self.leave(rows, arrays, buffers),
         ]
 

@@ -149,9 +149,9 @@ def _product(start: int, stop: int, by: int, factors: Factors, count: Array, by_
     (out, a, strips), rows = vectors(factors), count[0]
     if by_rows:
         first, last = start * rows // len(out), stop * rows // len(out)
-        apply(by, out[first:last], a[first:], strips, 0, len(strips), False, 0)
+        apply(by, out[first:last], a[first:], strips, 0, len(strips), False, 0, False)
     else:
-        apply(by, out[:rows], a, strips, start, stop - start, False, 0)
+        apply(by, out[:rows], a, strips, start, stop - start, False, 0, False)
 
 
 @loop

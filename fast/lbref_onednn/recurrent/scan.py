@@ -156,7 +156,10 @@ class Scan(RowKernel):
         if sequence is None:  # a gradient that was not given: every step reads the same row of zeros
             sequence, places = np.zeros(self.width, np.float32), np.zeros_like(places)
         ends = cells.Sequence(sequence.reshape(-1, self.width), places, bfloat16)
-        return self.team.launch(scan, rows, np.float32, self.tape(self.Tape, arrays), ends, self.setting)
+        fresh = at(self.inputs, HIDDEN) is None
+        return self.team.launch(
+            scan, rows, np.float32, fresh, self.tape(self.Tape, arrays), ends, self.setting
+        )
 
     def backward(self, buffers: Buffers) -> list[Call]:
         arrays = {**buffers.saved, **buffers.scratch}
@@ -193,10 +196,16 @@ class Scan(RowKernel):
         strips, cut = rows.cut(inputs, buffers.scratch["cut"])
         calls = [cut]
         for name, given in doutputs.items():
-            shape = *given.shape[1:], inputs.shape[1]
-            sums = buffers.scratch["dmatrix"].reshape(-1)[: prod(shape)].reshape(shape)
-            calls.append(rows.outer(sums.reshape(-1, shape[2]), given, strips))
-            calls += self.deliver(buffers, matrix, self.part(self.blocks[name], gradient)[:, :, 0], sums)
+            shape, target = (
+                (*given.shape[1:], inputs.shape[1]),
+                self.part(self.blocks[name], gradient)[:, :, 0],
+            )
+            if target.shape == shape and matrix not in buffers.accumulate:
+                calls.append(rows.outer(target.reshape(-1, shape[2]), given, strips))
+            else:
+                sums = buffers.scratch["dmatrix"].reshape(-1)[: prod(shape)].reshape(shape)
+                calls.append(rows.outer(sums.reshape(-1, shape[2]), given, strips))
+                calls += self.deliver(buffers, matrix, target, sums)
         return calls
 
     def deliver(self, buffers: Buffers, position: int, target: Array, sums: Array) -> list[Call]:

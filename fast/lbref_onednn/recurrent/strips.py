@@ -3,6 +3,7 @@
 A strip's last vector is what its sums start from, such as the bias. Each gate is padded to whole vectors.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,17 @@ import numpy as np
 from lbref.backend import Call, Spec
 from lbref.ops import Array, Shape
 
-from ..jit import helper, loop
-from ..simd import LANES, call_c, load, store
+from .. import native
+from ..jit import PARALLEL_WORK, helper
+from ..panels import cut
+from ..passes import blocks, deal
+from ..simd import LANES, call_c
+from ..unrolled import Step, program
 from .instructions import address_of
 from .product import product
+
+#: So many columns are cut at a time.
+COLUMNS = 128
 
 
 def padded(units: int) -> int:
@@ -28,27 +36,24 @@ def strips_for(shape: Shape, dtype: Any = np.float32) -> Spec:
 
 def pack(strips: Array, matrix: Array, bias: Array | None = None) -> Call:
     """The call that fills ``strips`` from such a matrix, and a bias with one entry per column."""
-    start = np.zeros(matrix.shape[:2], matrix.dtype) if bias is None else bias.reshape(matrix.shape[:2])
-    return _pack.bind(len(strips), strips.reshape(len(strips), -1, LANES), matrix, start, work=strips.size)
+    gates, units, parts, depth = matrix.shape
+    panels = strips.reshape(gates, -1, strips.shape[1] // LANES, LANES)
+    zeros = np.zeros((LANES, units), matrix.dtype)
+    starts = np.broadcast_to(zeros[0], (gates, units)) if bias is None else bias.reshape(gates, units)
+    threads = native.threads() if strips.size >= PARALLEL_WORK else 1
 
+    def steps(gate: int, run: range) -> Iterator[Step]:
+        target, own = panels[gate, run.start // LANES :], slice(run.start, run.stop)
+        for part in range(parts):
+            yield from cut(target[:, part * padded(depth) :], matrix[gate, own, part].T)
+            if part < parts - 1 and depth % LANES:
+                yield from cut(target[:, part * padded(depth) + depth :], zeros[: -depth % LANES, own])
+        yield from cut(target[:, -1:], starts[gate, None, own])
 
-@loop
-def _pack(start: int, stop: int, strips: Array, matrix: Array, bias: Array) -> None:
-    gates, units, _, depth = matrix.shape
-    per_gate, length = len(strips) // gates, strips.shape[1] - 1
-    for top in range(0, length, 64):  # in blocks, of which both the source and the target stay in the cache
-        for s in range(start, stop):
-            gate, unit, strip = s // per_gate, s % per_gate * LANES, strips[s]
-            store(strip, (length, 0), load(bias, (gate, unit), units - unit), LANES)
-            part, k = divmod(top, -(-depth // LANES) * LANES)
-            for row in range(top, min(top + 64, length)):
-                count = min(units - unit, LANES) if k < depth else 0
-                if matrix.strides[1] == matrix.itemsize or count == 0:
-                    store(strip, (row, 0), load(matrix, (gate, unit, part, k), count), LANES)
-                else:
-                    for lane in range(LANES):
-                        strip[row, lane] = matrix[gate, unit + lane, part, k] if lane < count else 0
-                part, k = (part + 1, 0) if k + 1 >= depth and (k + 1) % LANES == 0 else (part, k + 1)
+    shares = deal(blocks(units, COLUMNS, LANES, threads), threads)
+    return program(
+        [[s for gate in range(gates) for run in share for s in steps(gate, run)] for share in shares]
+    )
 
 
 def multiplier(dtype: Any, transposed: bool = False) -> int:
@@ -63,7 +68,10 @@ def located(array: Array) -> tuple[int, int]:
 
 
 @helper
-def apply(by: int, out: Array, a: Array, strips: Array, first: int, count: int, add: bool, flip: int) -> None:
-    """``product`` for all rows of ``out`` and the whole depth of the strips, whose entries are vectors."""
-    factors = *located(out), *located(a), len(out), located(strips)[0], strips.shape[1], strips.shape[1] - 1
+def apply(
+    by: int, out: Array, a: Array, strips: Array, first: int, count: int, add: bool, flip: int, zero: bool
+) -> None:
+    """``product`` for all rows of ``out``, on strips of vectors. With ``zero``, ``a`` counts as zeros."""
+    depth = 0 if zero else strips.shape[1] - 1
+    factors = *located(out), *located(a), len(out), located(strips)[0], strips.shape[1], depth
     call_c(by, (address_of((*factors, first, count, np.int64(add), flip)),))

@@ -44,9 +44,9 @@ class Team:
         #: samples, one product for all steps is better: it fetches the weights less often.
         self.by_steps = batch >= size * (ENOUGH_SAMPLES if inward + recurrent > CACHED_WEIGHTS else 4)
 
-    def launch(self, scan: Loop, rows: Rows, weights: type, *arguments: Any) -> Call:
+    def launch(self, scan: Loop, rows: Rows, weights: type, fresh: bool, *arguments: Any) -> Call:
         """Bind ``scan(start, stop, plan, *arguments)``, which must begin with ``join(start, stop, plan)``."""
-        plan = rows.starts, rows.firsts, self.by_units, openmp("GOMP_barrier"), multiplier(weights)
+        plan = rows.starts, rows.firsts, self.by_units, openmp("GOMP_barrier"), multiplier(weights), fresh
         return scan.bind(TASKS if self.by_units else self.crews, plan, *arguments)
 
 
@@ -60,16 +60,17 @@ class Member(NamedTuple):
     parts: int
     barrier: int
     multiplier: int
+    fresh: bool  # whether the hidden state starts from zero
 
 
 @helper
 def join(start: int, stop: int, plan: Any) -> Member:
-    starts, firsts, by_units, barrier, by = plan
+    starts, firsts, by_units, barrier, by, fresh = plan
     steps = (len(starts) - 1) // (len(firsts) - 1)
     if by_units:
         size = round(TASKS / (stop - start))
-        return Member(starts, firsts, steps, 0, steps, round(start * size / TASKS), size, barrier, by)
-    return Member(starts, firsts, steps, start * steps, stop * steps, 0, 1, barrier, by)
+        return Member(starts, firsts, steps, 0, steps, round(start * size / TASKS), size, barrier, by, fresh)
+    return Member(starts, firsts, steps, start * steps, stop * steps, 0, 1, barrier, by, fresh)
 
 
 @helper
@@ -108,7 +109,7 @@ def now(typing: Any, me: Any, t: Any, array: Any) -> Any:
 
 
 @helper
-def multiply(me: Member, t: int, out: Array, a: Array, strips: Array, add: bool) -> None:
+def multiply(me: Member, t: int, out: Array, a: Array, strips: Array, add: bool, zero: bool = False) -> None:
     """out = a @ matrix.T + bias, or += if ``add``, in this thread's units of every gate.
 
     An odd step takes the strips last first: the previous step ended with those, so they are in the cache.
@@ -119,7 +120,13 @@ def multiply(me: Member, t: int, out: Array, a: Array, strips: Array, add: bool)
         owned, gates = range(len(strips)), 1
     for turn in range(gates):
         first = units * (gates - 1 - turn if t % 2 else turn) + owned.start
-        apply(me.multiplier, out, a, strips, first, len(owned), add, t % 2)
+        apply(me.multiplier, out, a, strips, first, len(owned), add, t % 2, zero)
+
+
+@helper
+def recur(me: Member, t: int, out: Array, a: Array, strips: Array, add: bool) -> None:
+    """``multiply`` by recurrent weights. An absent initial state is zero, and needs no gradient."""
+    multiply(me, t, out, a, strips, add, me.fresh and t % me.steps == 0)
 
 
 @helper
