@@ -3,6 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Mapping
+from functools import cache
+from math import inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +20,13 @@ from .store import WeightStore
 
 #: How many combinations of request and shapes stay compiled.
 CACHED_SCHEDULES = 64
+
+
+@cache
+def _host_memory() -> int:
+    import psutil
+
+    return psutil.virtual_memory().total
 
 
 class Engine:
@@ -38,7 +47,7 @@ class Engine:
         #: The latest run, if it was a prediction that the next one may repeat without its look-ups.
         self.shortcut: Any = None
         self._backends: dict[Any, Backend] = {None: backend}
-        self._inputs, self._schedules, self._executions = (Recent(CACHED_SCHEDULES) for _ in range(3))
+        self._inputs, self._checks, self._schedules, self._executions = map(Recent, [CACHED_SCHEDULES] * 4)
         self._arena: Array = backend.allocate(0)
         # Running statistics go last, so that the weights which an optimizer updates are neighbours.
         keys = sorted(network.weights, key=lambda key: not network.weights[key].trainable)
@@ -74,16 +83,22 @@ class Engine:
     def check(self, request: Request, arrays: Mapping[str, Any]) -> None:
         """Refuse a whole data set now, if any batch of it would be refused."""
         shapes = {name: x.shape for name, x in arrays.items()}
-        ValueChecks(lower_request(self.network, request, shapes))(arrays, self.backend)
+        with self.lock:
+            checks = self._checks.find(
+                (request, *shapes.values()), lambda: ValueChecks(lower_request(self.network, request, shapes))
+            )
+        checks(arrays, self.backend)
 
-    def schedule(self, request: Request, shapes: Mapping[str, Shape]) -> Schedule:
-        return self._schedules.find((request, *shapes.values()), lambda: Schedule(self, request, shapes))
+    def schedule(self, request: Request, shapes: Mapping[str, Shape], room: float = inf) -> Schedule:
+        return self._schedules.find(
+            (request, *shapes.values()), lambda: Schedule(self, request, shapes, room)
+        )
 
     def checked_schedule(self, request: Request, arrays: Mapping[str, Any]) -> Schedule:
         """The schedule for a batch, once the ranks agree on it and its values have been checked."""
         shapes = {name: x.shape for name, x in arrays.items()}
         self.placement.agree(request, tuple(shapes.values()), self.counter)
-        schedule = self.schedule(request, shapes)
+        schedule = self.schedule(request, shapes, _host_memory() if self.backend.device == "cpu" else inf)
         schedule.check(arrays, self.backend)
         self.last_shapes, self.shortcut = shapes, None
         return schedule

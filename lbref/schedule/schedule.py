@@ -1,6 +1,7 @@
 """A network, compiled for one request and one set of shapes."""
 
 from collections.abc import Mapping
+from math import inf, prod
 from typing import TYPE_CHECKING
 
 from ..layers import Graph, Network, Tensor, lower
@@ -21,6 +22,15 @@ def lower_request(network: Network, request: Request, shapes: Mapping[str, Shape
     return lower(network, shapes, request.results, request.objective, request.training, request.frozen)
 
 
+def _require_room(graph: Graph, room: float) -> None:
+    for tensor in (y for node in graph.nodes for y in (*node.inputs, *node.outputs) if y):
+        if (size := prod(tensor.shape) * tensor.dtype.itemsize) > room:
+            raise MemoryError(
+                f"{tensor} alone needs {size / 1e9:,.0f} GB, and this machine has {room / 1e9:,.0f} GB: "
+                "use a smaller batch"
+            )
+
+
 class Schedule:
     """It holds no arrays. Each pass leaves its result here, and each can be printed:
 
@@ -31,11 +41,15 @@ class Schedule:
     memory:  where each buffer lies, and when.
     """
 
-    def __init__(self, engine: "Engine", request: Request, shapes: Mapping[str, Shape]) -> None:
+    def __init__(
+        self, engine: "Engine", request: Request, shapes: Mapping[str, Shape], room: float = inf
+    ) -> None:
+        """A tensor of more bytes than ``room`` is refused at once. Planning for it could take minutes."""
         self.request = request
         self.lowered = lower_request(engine.network, request, shapes)
         self.check = ValueChecks(self.lowered)
         graph = self.graph = engine.placement.distribute(self.lowered, request)
+        _require_room(graph, room)
 
         #: The weights whose gradients it computes.
         self.trainable = engine.network.trainable(request.frozen) if request.seeds else ()

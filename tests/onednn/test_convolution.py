@@ -20,6 +20,7 @@ from tests.conftest import available
 pytest.importorskip("numba")
 from lbref_onednn import dense
 from lbref_onednn.convolution import choice, cost, tiles, toom_cook, winograd
+from lbref_onednn.convolution.cropped import Crop
 from lbref_onednn.convolution.geometry import Geometry
 from lbref_onednn.machine_code import cpu_features
 from lbref_onednn.passes import BARE, Epilogue
@@ -153,7 +154,7 @@ def test_direct_and_unfolded_passes_on_random_geometries(seed, monkeypatch):
     with threadpool_limits(1 + seed % 3):
         for role in ROLES:
             epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else BARE
-            assert any(name.startswith("unfolded") for name in assert_right(shape, role, epilogue))
+            assert any("unfolded" in name for name in assert_right(shape, role, epilogue))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -165,13 +166,42 @@ def test_vectors_run_across_when_the_target_has_few_channels(seed, monkeypatch):
     narrowing = replace(drawn, channels=many * groups, filters=few * groups, groups=groups)
     widening = replace(narrowing, channels=few * groups, filters=many * groups)
     with threadpool_limits(1 + seed % 3):
-        assert "unfolded across" in assert_right(narrowing, "forward", epilogue)
-        assert "unfolded across" in assert_right(widening, "adjoint", epilogue)
+        assert "unfolded across" in " ".join(assert_right(narrowing, "forward", epilogue))
+        assert "unfolded across" in " ".join(assert_right(widening, "adjoint", epilogue))
         kernel, dilation = zip(*[(axis.kernel, axis.dilation) for axis in drawn.window])
         x = 2, many * groups, *[12] * len(kernel)
         padding = [(axis.before + axis.kernel, axis.after % 2) for axis in drawn.window]
         unstrided = geometry(x, few * groups, kernel, 1, padding, dilation, groups)
-        assert "unfolded across" in assert_right(unstrided, "gradient")
+        assert "unfolded across" in " ".join(assert_right(unstrided, "gradient"))
+
+
+def test_a_crop_keeps_every_tap_that_meets_the_input():
+    for size, kernel, stride, dilation, before, after in itertools.product(
+        *[range(1, 5)] * 4, *[range(7)] * 2
+    ):
+        if (kernel - 1) * dilation < size + before + after:
+            shape = geometry((1, 1, size), 1, kernel, stride, [(before, after)], dilation)
+            crop, positions = Crop(shape), shape.window[0].positions()
+            (axis,), (taps,) = crop.shape.window, crop.taps
+            assert (axis,) == slide((size,), axis.kernel, stride, [(axis.before, axis.after)], dilation)
+            assert np.array_equal(axis.positions(), positions[:, taps])
+            assert not np.isin(np.delete(positions, taps, axis=1), range(size)).any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        geometry((20, 70, 1, 1), 66, 3, padding=1),
+        geometry((3, 16, 2, 2), 24, 3, stride=2, padding=1),
+        geometry((9, 32, 1, 8), 32, 3, padding=1),
+        geometry((2, 16, 3, 3), 16, 3, padding=4, dilation=4, groups=16),
+    ],
+)
+def test_taps_that_meet_only_padding_are_left_out(shape, training):
+    for role in ROLES:
+        epilogue = BARE if role == "gradient" or training else Epilogue(True, True, True)
+        assert all(name.startswith("cropped") for name in assert_right(shape, role, epilogue, training))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -150,6 +150,16 @@ def test_memory_stays_flat_over_changing_shapes(rng):
     assert resident[-1] - resident[1] < 5e6
 
 
+def test_a_batch_that_cannot_fit_is_refused_before_it_is_planned():
+    net = lb.zoo.lenet5()
+    model, one = net.model(), net.random_batch(1)
+    with pytest.raises(MemoryError, match=r"image.* GB: use a smaller batch"):
+        model.train_step(
+            {name: np.broadcast_to(x, (10**11, *x.shape[1:])) for name, x in one.items()}, lb.SGD()
+        )
+    assert np.isfinite(model.train_step(one, lb.SGD()))
+
+
 def test_a_model_is_freed_without_the_cycle_collector(backend):
     model = lb.Model(*classifier(), backend=backend)
     model.train_step(images(), lb.Adam())

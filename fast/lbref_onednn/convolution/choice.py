@@ -19,6 +19,7 @@ from ..passes import Epilogue
 from ..primitive import Primitive
 from ..simd import LANES, MASKS
 from .cost import Work, direct_cycles
+from .cropped import Crop, CroppedGradient, CroppedProduct
 from .direct import DirectGradient, DirectProduct
 from .geometry import Geometry
 from .tiles import Cut, cut
@@ -60,6 +61,12 @@ def _candidates(
         if (plan := direct()).primitive.general:
             raise Unsupported(f"oneDNN has no kernel of its own for this convolution in {shape.dtype}")
         yield plan
+        return
+    if (crop := Crop(shape)).shape.window.size <= shape.window.size / 2:
+        wrapper: Any = CroppedGradient if gradient else CroppedProduct
+        yield from (
+            wrapper(crop, plan) for plan in _candidates(crop.shape, role, epilogue, training, winograd)
+        )
         return
     works = [(Work.of(shape, cuts, role, training), cuts) for cuts in _tilings(shape, adjoint) if winograd]
     works.sort(key=lambda pair: pair[0].cycles())

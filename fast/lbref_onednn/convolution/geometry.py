@@ -41,7 +41,7 @@ class Geometry:
     def pointwise(self) -> bool:
         """Whether it is one matrix, applied at every position."""
         return self.groups == 1 and all(
-            (a.kernel, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in self.window
+            a.kernel == 1 and a.before == a.after == 0 and a.inputs == a.outputs for a in self.window
         )
 
     @property

@@ -29,6 +29,7 @@ GEOMETRIES: dict[str, tuple[Shape, int, Shape, dict[str, Any]]] = {
     "pointwise strided": ((2, 16, 7, 8), 32, (1, 1), {"stride": 2}),
     "one entry": ((1, 1, 1, 1), 1, (1, 1), {}),
     "kernel as big as image": ((3, 5, 4, 4), 7, (4, 4), {}),
+    "taps that meet only padding": ((3, 9, 1, 2), 7, (3, 3), {"stride": (1, 2), "padding": 1}),
     "empty batch": ((0, 2, 5, 5), 3, (3, 3), {}),
     "one channel": ((9, 1, 16, 16), 6, (5, 5), {"padding": 2}),
     "stem": ((2, 3, 20, 20), 32, (7, 7), {"stride": 2, "padding": 3}),
