@@ -18,8 +18,8 @@ from .movement import copy_in_runs
 from .primitive import copy
 from .twins import twins
 
-#: From this many entries, it pays to bind a loop for a single copy so that all threads share it.
-SHARED_TRANSFER = 1 << 17
+#: From this many entries, it pays to bind a single copy so that all threads share it.
+SHARED_COPY, SHARED_TRANSPOSE = 1 << 17, 1 << 15
 
 
 class Backend(backend.Backend):
@@ -70,14 +70,18 @@ class Backend(backend.Backend):
         return addresses.redirect(calls, home)
 
     def upload(self, target: Array, source: Any) -> None:
-        large = target.size >= SHARED_TRANSFER and isinstance(source, np.ndarray)
-        if call := large and copy_in_runs(target, source):
-            call()
+        if _shared(target, source):
+            self.replay(self.copy(target, source))()
         else:
             super().upload(target, source)
 
     def download(self, source: Array) -> Array:
-        if source.size < SHARED_TRANSFER:
-            return super().download(source)
         self.upload(result := np.empty(source.shape, source.dtype), source)
         return result
+
+
+def _shared(target: Array, source: Any) -> bool:
+    if target.size < SHARED_TRANSPOSE or not isinstance(source, np.ndarray):
+        return False
+    large = target.size >= SHARED_COPY or target.strides != source.strides
+    return large and target.dtype == source.dtype == np.float32
