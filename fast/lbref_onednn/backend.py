@@ -1,6 +1,6 @@
 """The backend object: its options, and how it moves memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,11 @@ from . import addresses, native
 from .affine import WEIGHTS
 from .convolution.geometry import kernel_order
 from .linear import MATRIX_ORDER
-from .movement import copy_in_runs
-from .primitive import copy
+from .movement import copy
 from .twins import twins
 
-#: From this many entries, it pays to bind a single copy so that all threads share it.
-SHARED_COPY, SHARED_TRANSPOSE = 1 << 17, 1 << 15
+#: From this many entries, it pays to have all threads share a copy: if it is bound already, or for one use.
+BOUND_COPY, SHARED_COPY = 1 << 14, 1 << 17
 
 
 class Backend(backend.Backend):
@@ -61,27 +60,59 @@ class Backend(backend.Backend):
         return {"onednn": version, "isa": native.isa(), "threads": str(native.threads())}
 
     def copy(self, target: Array, source: Array) -> list[Call]:
-        return [copy_in_runs(target, source) or copy(target, source)]
+        return [copy(target, source)]
 
     def add(self, target: Array, source: Array) -> list[Call]:
-        return [copy_in_runs(target, source, adding=True) or copy(target, source, add=True)]
+        return [copy(target, source, add=True)]
 
     def redirect(self, calls: Sequence[Call], home: Array) -> Redirect | None:
         return addresses.redirect(calls, home)
 
     def upload(self, target: Array, source: Any) -> None:
-        if _shared(target, source):
-            self.replay(self.copy(target, source))()
+        if target.size >= SHARED_COPY and _is_single(target) and _is_single(source):
+            copy(target, source)()
         else:
-            super().upload(target, source)
+            np.copyto(target, source, casting="unsafe")
 
     def download(self, source: Array) -> Array:
         self.upload(result := np.empty(source.shape, source.dtype), source)
         return result
 
+    def uploader(self, target: Array) -> Callable[[Any], None]:
+        move = _mover(target, inward=True)
+        if move is None:
+            return super().uploader(target)
 
-def _shared(target: Array, source: Any) -> bool:
-    if target.size < SHARED_TRANSPOSE or not isinstance(source, np.ndarray):
-        return False
-    large = target.size >= SHARED_COPY or target.strides != source.strides
-    return large and target.dtype == source.dtype == np.float32
+        def upload(source: Any) -> None:
+            if _is_single(source) and source.flags.c_contiguous and source.shape == target.shape:
+                move(source)
+            else:
+                self.upload(target, source)
+
+        return upload
+
+    def downloader(self, source: Array) -> Callable[[], Array]:
+        move = _mover(source, inward=False)
+        return (lambda: move(np.empty(source.shape, np.float32))) if move else source.copy
+
+
+def _is_single(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.aligned
+
+
+def _mover(buffer: Array, inward: bool) -> Callable[[Array], Array] | None:
+    """A copy between a large buffer and row-major arrays, which is bound once and pointed at each in turn."""
+    if buffer.size < BOUND_COPY or buffer.dtype != np.float32:
+        return None
+    stand_in = np.empty(buffer.shape, np.float32)  # never touched, so it takes up no memory
+    call = copy(buffer, stand_in) if inward else copy(stand_in, buffer)
+    point_at = addresses.redirect([call], stand_in)
+    if point_at is None:
+        return None
+
+    def move(array: Array) -> Array:
+        point_at(array)
+        call()
+        return array
+
+    return move

@@ -14,9 +14,10 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array
 
 from .blocked import Blocked
+from .movement import copy
 from .panels import split
 from .passes import Epilogue, Product, WeightGradient, Workspace
-from .primitive import Attributes, Strided, copy, primitive
+from .primitive import Attributes, Strided, primitive
 from .thin import FEW_ROWS, Thin
 
 #: From this many rows, a forward pass in blocks beats even oneDNN's own kernels.

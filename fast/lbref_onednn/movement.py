@@ -1,4 +1,4 @@
-"""Copies between views whose entries lie in the same order, as in a slice, a concatenation or a halo."""
+"""Copies between any two views, by the quickest means that their strides allow."""
 
 from math import prod
 
@@ -8,8 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 from lbref.backend import Call
 from lbref.ops import Array
 
+from . import primitive
 from .jit import loop
 from .simd import LANES, load, put
+from .transpose import copy_transposed
 
 PIECE = 4096  # entries of a run in one task
 
@@ -29,24 +31,43 @@ def copy_runs(start: int, stop: int, target: Array, source: Array, adding: bool)
             row, block = 0, block + 1
 
 
-def copy_in_runs(target: Array, source: Array, adding: bool = False) -> Call | None:
-    """The call, if both are float32 and can be seen as (blocks, rows, a run of a vector or more)."""
+def copy(target: Array, source: Array, add: bool = False) -> Call:
+    """The call for ``target[...] = source``, or ``+=``."""
+    axes = _merged_axes(target, source)
+    call = _copy_in_runs(target, source, axes, add) or (
+        None if add else copy_transposed(target, source, axes)
+    )
+    return call or primitive.copy(target, source, add)
+
+
+def _merged_axes(target: Array, source: Array) -> list[tuple[int, int, int]]:
+    """(size, target's stride, source's stride) from the innermost, in as few axes as both views allow.
+
+    There are none unless both are float32 and of one shape.
+    """
     if target.shape != source.shape or any(
         a.dtype != np.float32 or not a.flags.aligned for a in (target, source)
     ):
-        return None
-    if target.flags.c_contiguous and source.flags.c_contiguous and target.size >= LANES:
-        runs = target.reshape(1, 1, -1), source.reshape(1, 1, -1)
-        return copy_runs.bind(-(-target.size // PIECE), *runs, adding, work=target.size)
-    axes = [(1, 4, 4)]  # each is (size, target's stride, source's stride), from the innermost
+        return []
+    axes = [(1, 4, 4)]
     for axis in sorted(zip(target.shape, target.strides, source.strides), key=lambda axis: axis[1]):
         size, to, of = axes[-1]
         if axis[1:] == (size * to, size * of):
             axes[-1] = size * axis[0], to, of
         elif axis[0] != 1:
             axes.append(axis)
-    if len(axes) > 3 or axes[0][0] < LANES:
+    return axes
+
+
+def _copy_in_runs(
+    target: Array, source: Array, axes: list[tuple[int, int, int]], adding: bool
+) -> Call | None:
+    """The call, if both can be seen as (blocks, rows, a run of a vector or more), as in a slice or a halo."""
+    if not 0 < len(axes) <= 3 or axes[0][0] < LANES:
         return None
     shape, *strides = zip(*reversed([*axes, (1, 0, 0), (1, 0, 0)][:3]))
-    views = [as_strided(array, shape, own) for array, own in zip((target, source), strides)]
+    views = [
+        array.reshape(shape) if len(axes) == 1 and array.flags.c_contiguous else as_strided(array, shape, own)
+        for array, own in zip((target, source), strides)
+    ]
     return copy_runs.bind(prod(shape[:2]) * -(-shape[2] // PIECE), *views, adding, work=target.size)

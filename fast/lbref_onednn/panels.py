@@ -8,7 +8,8 @@ import numpy as np
 from lbref.ops import Array
 
 from .simd import LANES
-from .unrolled import Floats, Int, Step, Vector, routine, span
+from .transpose import transposed
+from .unrolled import Floats, Int, Step, routine, span
 
 
 def split(columns: int, width: int, *arrays: Any) -> Iterator[tuple[Any, ...]]:
@@ -86,18 +87,5 @@ def _cut_columns(
                 square = [(column + k * LANES).load(rows) for column in columns]
                 for column in columns:
                     (column + k * LANES + LANES * column_step).prefetch()
-                for i, row in enumerate(_transposed(square)[:rows]):
+                for i, row in enumerate(transposed(square)[:rows]):
                     (target + p * pitch + (k * LANES + i) * width + lane).store(row)
-
-
-def _transposed(vectors: list[Vector]) -> list[Vector]:
-    """Each round exchanges one bit of the vectors' numbers with the same bit of the lanes' numbers."""
-    square, bit = vectors + [Vector.zero()] * (LANES - len(vectors)), LANES
-    while bit := bit // 2:
-        square = [
-            square[i & ~bit].mix(
-                square[i | bit], [j & ~bit | i & bit | LANES * (j & bit > 0) for j in range(LANES)]
-            )
-            for i in range(LANES)
-        ]
-    return square

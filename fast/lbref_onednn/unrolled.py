@@ -68,6 +68,9 @@ class Int(Value):
     def __lt__(self, other: Any) -> "Int":
         return Int(_code.icmp_signed("<", self.value, self.like(other)))
 
+    def at_most(self, limit: "Int | int") -> "Int":
+        return self.unless(Int(self.like(limit)) < self, limit)
+
 
 class Vector(Value):
     """``LANES`` floats."""

@@ -113,6 +113,13 @@ class Backend:
         """A row-major NumPy copy of a buffer."""
         return np.array(source, order="C")
 
+    def uploader(self, target: Array) -> Callable[[Any], None]:
+        """``upload``, prepared for one buffer that is filled again and again."""
+        return partial(self.upload, target)
+
+    def downloader(self, source: Array) -> Callable[[], Array]:
+        return partial(self.download, source)
+
     def copy(self, target: Array, source: Array) -> list[Call]:
         """The calls for ``target[...] = source``, between views of any strides and dtypes."""
         return [partial(np.copyto, target, source, casting="unsafe")]

@@ -13,7 +13,7 @@ from .placement import Placement
 from .schedule import Schedule
 from .steps import BACKWARD, FORWARD, UPDATE, WEIGHT, Slot, Task
 from .store import WeightStore
-from .transfer import Port, Transfer, find_port
+from .transfer import Port, Transfer, find_redirect
 
 
 class Execution:
@@ -70,10 +70,12 @@ class Execution:
         """Some phases as a function from arrays for the slots ``given`` to arrays of those ``wanted``."""
 
         def port(slot: Slot, is_given: bool) -> Port:
+            home, backend = self.array(slot), self.backend
+            copy = backend.uploader(home) if is_given else backend.downloader(home)
             # A run computes again what it gave away, which ranks could only do all together.
             if (given + wanted).count(slot) > 1 or (self.schedule.request.study and self.placement.size > 1):
-                return Port(self.array(slot))
-            return find_port(self.schedule, self.calls, self.backend, slot, self.array(slot), is_given)
+                return Port(home, copy, None)
+            return Port(home, copy, find_redirect(self.schedule, self.calls, backend, slot, home, is_given))
 
         if (key := (phases, given, wanted)) not in self._transfers:
             call = self.run if phases == (FORWARD, BACKWARD) else self.replay(*phases)
@@ -90,8 +92,8 @@ class Execution:
 
     def load(self, arrays: Mapping[str, Any], counter: tuple[int, int]) -> None:
         """Copy a batch into the arena."""
-        for buffer, part in zip(self.inputs.values(), self.batch(arrays)):
-            self.backend.upload(buffer, part)
+        for port, part in zip(self.process.given, self.batch(arrays)):
+            port.copy(part)
         self.prepare(counter)
 
     def prepare(self, counter: tuple[int, int]) -> None:

@@ -81,7 +81,9 @@ class Run:
         self._fresh = None
         real = {name: layer for name, layer in self.network.inputs.items() if not layer.integer}
         reached = {layer: slot for layer in real.values() if (slot := execution.gradient_slot(layer))}
-        given, wanted = _given(execution, seeds), tuple(reached.values())
+        schedule, placement = execution.schedule, execution.placement
+        trained = {key: schedule.gradients[schedule.graph.weights[key]] for key in schedule.trainable}
+        given, wanted = _given(execution, seeds), (*reached.values(), *trained.values())
         backward = execution.transfer((BACKWARD,), tuple(given), wanted)
         parts = dict(zip(wanted, backward(list(given.values()))))
         self._last_backward = execution
@@ -89,12 +91,12 @@ class Run:
         self._outside = {slot: part for port, (slot, part) in arrays if port.takes(part)}
         updates = execution.graph.updates
         return Gradients(
-            Weights(self.engine).gather(execution.store.gradients, execution.schedule.trainable),
+            {key: placement.gather_weight(key, parts[slot]) for key, slot in trained.items()},
             {
                 name: execution.whole(x, parts[reached[x]]) if x in reached else self.error_signal(x)
                 for name, x in real.items()
             },
-            {key: execution.placement.gather_weight(key, execution.part(y)) for key, y in updates.items()},
+            {key: placement.gather_weight(key, execution.part(y)) for key, y in updates.items()},
         )
 
     def steps(self, error_signals: Any = None) -> Iterator[Frame]:

@@ -4,7 +4,7 @@ Small ones are copied through the arena. For a layer as cheap as a scale and a b
 take longer than the arithmetic, so the steps read them where they lie and write straight into the results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,14 @@ LEAST_BYTES = 1 << 16
 
 
 class Port(NamedTuple):
-    """A slot's memory. If there is a ``redirect``, the steps can use another array in its place."""
+    """A slot's memory, and the backend's uploader or downloader for it.
+
+    If there is a ``redirect``, the steps can use another array in its place.
+    """
 
     home: Array
-    redirect: Redirect | None = None
+    copy: Callable[..., Any]
+    redirect: Redirect | None
 
     def takes(self, array: Any) -> bool:
         """Whether the steps can read an array as it lies."""
@@ -30,14 +34,14 @@ class Port(NamedTuple):
         return alike and array.flags.c_contiguous and array.flags.aligned
 
 
-def find_port(
+def find_redirect(
     schedule: Schedule, calls: Sequence[list[Call]], backend: Backend, slot: Slot, home: Array, given: bool
-) -> Port:
+) -> Redirect | None:
     """For a slot that is ``given``, or else wanted. ``calls`` are those of each step."""
     # Integers are always copied: kernels trust them, so they must not change after they were checked.
     large = slot.planned and slot.spec.nbytes >= LEAST_BYTES and slot.spec.dtype.kind == "f"
     if not (large and home.flags.c_contiguous):
-        return Port(home)
+        return None
     buffer = schedule.memory.homes[slot]
     slots = set(buffer.slots)
     users = [pair for pair in zip(schedule.steps, calls) if slots & {*pair[0].reads, *pair[0].writes}]
@@ -45,11 +49,11 @@ def find_port(
         needed_later = buffer.last == len(schedule.steps)
     else:
         needed_later = len({step.phase for step, _ in users}) > 1
-    writes = [bool(own) for step, own in users if slots.intersection(step.writes)]
     # A step that writes with no calls stands for an upload, or leaves the entries where they are.
+    writes = [bool(own) for step, own in users if slots.intersection(step.writes)]
     if needed_later or (any(writes) if given else not any(writes[:1])):
-        return Port(home)
-    return Port(home, backend.redirect([call for _, own in users for call in own], home))
+        return None
+    return backend.redirect([call for _, own in users for call in own], home)
 
 
 class Transfer(NamedTuple):
@@ -65,7 +69,7 @@ class Transfer(NamedTuple):
 
     def __call__(self, arrays: Sequence[Any]) -> list[Array]:
         backend, given, call, wanted = self
-        moved: list[tuple[Any, Array]] = []
+        moved: list[tuple[Redirect, Array]] = []
         results: list[Any] = []
         try:
             for port, array in zip(given, arrays):
@@ -73,8 +77,8 @@ class Transfer(NamedTuple):
                     moved.append((port.redirect, port.home))
                     port.redirect(array)
                 else:
-                    backend.upload(port.home, array)
-            for home, redirect in wanted:
+                    port.copy(array)
+            for home, _, redirect in wanted:
                 results.append(None)
                 if redirect:
                     results[-1] = backend.allocate(home.nbytes).view(home.dtype).reshape(home.shape)
@@ -82,6 +86,6 @@ class Transfer(NamedTuple):
                     redirect(results[-1])
             call()
         finally:
-            for back, home in moved:
-                back(home)
-        return [y if port.redirect else backend.download(port.home) for port, y in zip(wanted, results)]
+            for redirect, home in moved:
+                redirect(home)
+        return [y if port.redirect else port.copy() for port, y in zip(wanted, results)]

@@ -104,6 +104,28 @@ def test_copies_and_additions_between_any_views(onednn, seed):
         np.testing.assert_array_equal(whole, before)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_transposing_copies_fill_their_box_and_no_more(onednn, seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.permutation([*rng.integers(1, 4, seed % 3), *rng.choice([16, 17, 47, 64, 300], 2)])
+    inner, outer = rng.permutation(np.argsort(shape)[-2:])
+
+    def view(last):
+        order = [*rng.permutation([axis for axis in range(len(shape)) if axis != last]), last]
+        whole = rng.standard_normal(shape[order] + 2, np.float32)
+        return whole, whole[(slice(1, -1),) * len(shape)].transpose(np.argsort(order))
+
+    (whole, target), (_, source) = view(inner), view(outer)
+    before, old = whole.copy(), target.copy()
+    with threadpool_limits(1 + seed % 3, "openmp"):
+        (call,) = onednn.copy(target, source)
+    call()
+    assert hasattr(call, "owners"), "it was left to oneDNN or NumPy"
+    np.testing.assert_array_equal(target, source)
+    target[...] = old
+    np.testing.assert_array_equal(whole, before)
+
+
 def test_large_arrays_go_in_and_out_unchanged(onednn, rng):
     x = rng.standard_normal((4, 300, 400), np.float32)
     buffer = onednn.empty(Spec(x.shape, x.dtype))

@@ -35,9 +35,13 @@ def copies(monkeypatch):
     backend, sizes = type(lb.get_backend("onednn")), []
 
     def counted(original):
-        return lambda self, array, *more: sizes.append(array.size) or original(self, array, *more)
+        def prepare(self, buffer):
+            copy = original(self, buffer)
+            return lambda *array: sizes.append(buffer.size) or copy(*array)
 
-    for name in "upload", "download":
+        return prepare
+
+    for name in "uploader", "downloader":
         monkeypatch.setattr(backend, name, counted(getattr(backend, name)))
     return sizes
 

@@ -13,8 +13,8 @@ from lbref.ops import Array
 from lbref.ops.window import Axis, Window
 
 from ..arithmetic import same
+from ..movement import copy
 from ..passes import Product, WeightGradient, Workspace
-from ..primitive import copy
 from ..sweep import entrywise
 from .geometry import Geometry
 

@@ -21,9 +21,9 @@ from lbref.ops.window import Axis
 
 from ..dots import dots
 from ..jit import loop
+from ..movement import copy
 from ..multiply import multiply
 from ..passes import Epilogue, Product, WeightGradient, Workspace, add_rows, blocks, deal, threads_for
-from ..primitive import copy
 from ..unrolled import Step, program
 from .cost import goes_across
 from .geometry import Geometry

@@ -16,9 +16,9 @@ import numpy as np
 from lbref.backend import Call, Spec
 from lbref.ops import Array
 
+from ..movement import copy
 from ..multiply import LINE, PANEL, multiply
 from ..passes import Epilogue, Product, WeightGradient, Workspace, add_rows, blocks, deal, threads_for
-from ..primitive import copy
 from ..simd import LANES
 from ..unrolled import Step, program
 from .cost import Work

@@ -18,10 +18,6 @@ SPANS = {1: 8, 2: 4} | dict.fromkeys(range(3, ROWS + 1), COLUMNS)
 BLOCK_ROWS = 16 * ROWS
 
 
-def _least(a: Int, b: Int | int) -> Int:
-    return a.unless(Int(a.like(b)) < a, b)
-
-
 @routine
 def product(
     out: Floats,
@@ -54,7 +50,7 @@ def product(
 
     def tile(corner: Int, top: Int, height: int, strip: Int, ahead: Int, start: Int, steps: Int) -> None:
         """One block of the depth, for sums that stay in the registers. The last strip may be done twice."""
-        columns = [_least(strip + c, first + count - 1) for c in range(SPANS[height])]
+        columns = [(strip + c).at_most(first + count - 1) for c in range(SPANS[height])]
         biases = [Vector.zero().unless(start < 1, weights(c, length - 1).load()) for c in columns]
         sums = [[Sum(bias) for bias in biases] for _ in range(height)]
         sources = [weights(c, start) for c in columns]
@@ -74,7 +70,7 @@ def product(
                 for s, w in zip(row, ws):
                     s.total = add_products(s.total, x, w) if integers else s.total + x * w
         results = list(zip(targets, [s for row in sums for s in row]))
-        for _ in span(_least(add + start, 1)):
+        for _ in span((add + start).at_most(1)):
             for target, s in results:
                 s.total = add_words(s.total, target.load()) if integers else s.total + target.load()
         for target, s in results:
@@ -83,7 +79,7 @@ def product(
     def block(corner: Int, size: Int, start: Int, steps: Int) -> None:
         # The rows are dealt out to the tiles in turn: 7 are 4 + 3, since a tile of 1 would be slow.
         tiles = (size + (ROWS - 1)) // ROWS
-        taller_than = [_least(size - _least(size, tiles * height), tiles) for height in range(ROWS + 1)]
+        taller_than = [(size - size.at_most(tiles * height)).at_most(tiles) for height in range(ROWS + 1)]
 
         def each_tile() -> Iterator[tuple[Int, Int, int]]:
             """Its number among those of its height, its first row, and that height."""
@@ -109,6 +105,6 @@ def product(
                 tile(corner, top, height, strip, following + t % COLUMNS, start, steps)
 
     for i in span((rows + (BLOCK_ROWS - 1)) // BLOCK_ROWS):
-        for j in span((depth - _least(depth, 1)) // block_depth + 1):  # one at least, which writes the bias
+        for j in span((depth - depth.at_most(1)) // block_depth + 1):  # one at least, which writes the bias
             corner, start = i * BLOCK_ROWS, j * block_depth
-            block(corner, _least(rows - corner, BLOCK_ROWS), start, _least(depth - start, block_depth))
+            block(corner, (rows - corner).at_most(BLOCK_ROWS), start, (depth - start).at_most(block_depth))
