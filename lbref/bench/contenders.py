@@ -19,8 +19,8 @@ from .workload import LEARN_RATE, MOMENTUM, Entry, Step, Workload
 
 def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
     """Through the public API, on NumPy arrays. Among ranks, the model is split as ``keywords`` say."""
-    if workload.task == "kernel":
-        return _kernel(workload, backend)
+    if workload.one_layer:
+        return (_run if workload.task == "run" else _kernel)(workload, backend)
     precision = workload.precision if workload.precision == "bfloat16" else None
     model = workload.build().model(backend=backend, precision=precision, comm=STATE.get("comm"), **keywords)
     batch, sgd = workload.batch(), lb.SGD(LEARN_RATE, momentum=MOMENTUM)
@@ -70,6 +70,19 @@ def kernel_arrays(workload: Workload) -> tuple[Any, list[Array], Array]:
     shapes += [weight.shape for weight in layer.weights.values()]
     dy, *inputs = (rng.standard_normal(shape, np.float32) for shape in shapes)
     return layer, inputs, dy
+
+
+def _run(workload: Workload, backend: Any) -> Entry:
+    layer, (x, *weights), dy = kernel_arrays(workload)
+    model = lb.Model(layer, backend=backend)
+    model.weights = dict(zip(model.weights, weights))
+
+    def step() -> list[Array]:
+        run = model.forward(x)
+        gradients = run.backward(dy)
+        return [*run.outputs.values(), *gradients.inputs.values(), *gradients.weights.values()]
+
+    return step, {f"result {i}": array for i, array in enumerate(step())}
 
 
 def _kernel(workload: Workload, name: Any) -> Entry:

@@ -37,7 +37,7 @@ def peers(workload: Workload, settings: Settings) -> Iterator[tuple[str, Contend
             yield "torch channels last", partial(torch, channels_last=True)
         if settings.compile and workload.compiles:
             yield "torch compiled", partial(torch, channels_last=images, compiled=True)
-        if on_gpu and workload.task != "kernel" and "lengths" not in workload.build().network.inputs:
+        if on_gpu and not workload.one_layer and "lengths" not in workload.build().network.inputs:
             yield "torch CUDA graph", partial(torch, graphs=True)
             if images:
                 yield "torch CUDA graph channels last", partial(torch, graphs=True, channels_last=True)

@@ -46,8 +46,21 @@ for cell, target in ("GRU", 2), ("LSTM", 1.3):
         torch=target,
     )
 
-for name, dims, batch in ("small", (3, 32, 32), 64), ("large", (64, 56, 56), 32):
-    add(f"scale-bias/{name}", partial(scale_bias, *dims), batch, "kernel", True, torch=2, torch_compiled=1)
+for name, dims, batch in (
+    ("small", (3, 32, 32), 64),
+    ("medium", (16, 32, 32), 64),
+    ("large", (64, 56, 56), 32),
+):
+    for suffix, task in ("", "kernel"), ("-run", "run"):
+        add(
+            f"scale-bias/{name}{suffix}",
+            partial(scale_bias, *dims),
+            batch,
+            task,
+            True,
+            torch=2,
+            torch_compiled=1,
+        )
 add("scale-bias/step", partial(scale_bias, 16, 32, 32), 64, compiles=True, torch=2, torch_compiled=1)
 
 for batch in 1, 64:

@@ -26,7 +26,7 @@ def entry(
     if compiled:
         torch.compiler.reset()
         torch._inductor.config.freezing = workload.task == "predict"
-    if workload.task == "kernel":
+    if workload.one_layer:
         return _kernel(workload, device, compiled)
 
     def arranged(x: Any) -> Any:

@@ -19,8 +19,8 @@ Entry = tuple[Step, dict[str, Array]]
 
 @dataclass(frozen=True)
 class Workload:
-    """task: "train" is ``train_step`` with SGD and momentum, and "predict" is ``predict``. "kernel" is
-    forward and backward of the network's one layer, on buffers that are ready.
+    """task: "train" is ``train_step`` with SGD and momentum, and "predict" is ``predict``. "run" is
+    ``forward`` and ``backward`` of the network's one layer, and "kernel" the same on buffers that are ready.
     precision: None, "bfloat16" or "int8".
     targets: the ratio aimed for against the best of the peers whose names start with each key.
     """
@@ -33,12 +33,16 @@ class Workload:
     #: False where torch.compile would only add minutes of compiling: it leaves recurrent layers as they are.
     compiles: bool = True
 
+    @property
+    def one_layer(self) -> bool:
+        return self.task in ("run", "kernel")
+
     def batch(self, batches: int = 1) -> dict[str, Array]:
         return self.build().random_batch(batches * self.batch_size)
 
     def has_images(self) -> bool:
         layers = self.build().network.names
-        return self.task != "kernel" and any(isinstance(x, L.Convolution) and len(x.dims) > 2 for x in layers)
+        return not self.one_layer and any(isinstance(x, L.Convolution) and len(x.dims) > 2 for x in layers)
 
     def flops(self) -> float:
         """Multiplications and additions in a step's matrix products, with convolutions as direct ones."""

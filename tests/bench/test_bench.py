@@ -60,6 +60,7 @@ def test_every_task_agrees_with_every_peer_and_no_process_is_left():
         "train": Workload(TINY, 4, targets={"torch": 2}),
         "predict": Workload(TINY, 2, "predict"),
         "kernel": Workload(partial(networks.scale_bias, 3, 5), 4, "kernel"),
+        "run": Workload(partial(networks.scale_bias, 3, 5), 4, "run"),
     }
     before = set(psutil.Process().children())
     results = run_bench(workloads, available("onednn"), ["torch", "onnxruntime"], threads=1, seconds=0.005)
@@ -70,6 +71,7 @@ def test_every_task_agrees_with_every_peer_and_no_process_is_left():
         ("predict", both, None),
         ("predict", ["onnxruntime"], None),
         ("kernel", ["torch"], None),
+        ("run", ["torch"], None),
     ]
     assert all(row.ratio > 0 for row in results.rows) and results.peak > 0
     assert set(psutil.Process().children()) <= before
