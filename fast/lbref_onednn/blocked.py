@@ -83,7 +83,8 @@ class Blocked:
     def _block(
         self, out: Array, left: Array, panels: Array, bias: Any, addend: Any, relu: bool
     ) -> Iterator[Step]:
-        ahead = 64 * LINE * self.sweeps
+        # Wide vectors use up a panel too fast for the CPU to fetch it unasked, so they ask for the next one.
+        ahead = 64 * LINE if self.sweeps else panels.strides[0] // 4 if self.kept and LANES > 8 else 0
         for numbers, part, shift, base in split(out.shape[1], self.width, out, bias, addend):
             right = panels[numbers, :, : part.shape[2]]
             factor = np.broadcast_to(left, (len(part), *left.shape))

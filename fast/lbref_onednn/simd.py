@@ -348,8 +348,9 @@ def _split_exp(x: Any) -> Any:
     n = np.rint(x * 1.4426950408889634)
     # log 2 in two parts, so that the first product is exact
     r = x - n * 0.693359375 + n * 2.1219444005469057e-4
-    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    return n, r + r * r * series
+    square = r * r  # with the terms in pairs, fewer operations wait for each other
+    series = 1 / 2 + r * (1 / 6) + square * (1 / 24 + r * (1 / 120) + square * (1 / 720 + r * (1 / 5040)))
+    return n, r + square * series
 
 
 @helper

@@ -41,7 +41,7 @@ def product(
     That is for ``count`` strips from ``first``. ``add`` adds to ``out``, and ``transposed`` reads a[k, i],
     and needs rows in whole vectors.
     """
-    block_depth = 384 if transposed else 512
+    block_depth = 384 if transposed else 8192 // LANES
     pitch = block_depth + LANES  # of a row in the copy, with room for the end of a tile's last vector
     copy = stack_floats(pitch * BLOCK_ROWS if transposed else 0)
 
