@@ -14,7 +14,7 @@ from . import addresses, native
 from .affine import WEIGHTS
 from .convolution.geometry import kernel_order
 from .linear import MATRIX_ORDER
-from .movement import copy
+from .movement import copy, is_single
 from .twins import twins
 
 #: From this many entries, it pays to have all threads share a copy: if it is bound already, or for one use.
@@ -69,7 +69,7 @@ class Backend(backend.Backend):
         return addresses.redirect(calls, home)
 
     def upload(self, target: Array, source: Any) -> None:
-        if target.size >= SHARED_COPY and _is_single(target) and _is_single(source):
+        if target.size >= SHARED_COPY and is_single(target) and is_single(source):
             copy(target, source)()
         else:
             np.copyto(target, source, casting="unsafe")
@@ -84,7 +84,7 @@ class Backend(backend.Backend):
             return super().uploader(target)
 
         def upload(source: Any) -> None:
-            if _is_single(source) and source.flags.c_contiguous and source.shape == target.shape:
+            if is_single(source) and source.flags.c_contiguous and source.shape == target.shape:
                 move(source)
             else:
                 self.upload(target, source)
@@ -94,10 +94,6 @@ class Backend(backend.Backend):
     def downloader(self, source: Array) -> Callable[[], Array]:
         move = _mover(source, inward=False)
         return (lambda: move(np.empty(source.shape, np.float32))) if move else source.copy
-
-
-def _is_single(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.aligned
 
 
 def _mover(buffer: Array, inward: bool) -> Callable[[Array], Array] | None:

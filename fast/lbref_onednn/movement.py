@@ -1,6 +1,7 @@
 """Copies between any two views, by the quickest means that their strides allow."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -11,7 +12,7 @@ from lbref.ops import Array
 from . import primitive
 from .jit import loop
 from .simd import LANES, load, put
-from .transpose import copy_transposed
+from .transpose import Axis, copy_transposed
 
 PIECE = 4096  # entries of a run in one task
 
@@ -33,22 +34,22 @@ def copy_runs(start: int, stop: int, target: Array, source: Array, adding: bool)
 
 def copy(target: Array, source: Array, add: bool = False) -> Call:
     """The call for ``target[...] = source``, or ``+=``."""
-    axes = _merged_axes(target, source)
-    call = _copy_in_runs(target, source, axes, add) or (
-        None if add else copy_transposed(target, source, axes)
-    )
+    call = None
+    if target.size and target.shape == source.shape and is_single(target) and is_single(source):
+        axes = _merged_axes(target, source)
+        call = _copy_in_runs(target, source, axes, add)
+        if not (call or add):
+            call = copy_transposed(target, source, axes)
     return call or primitive.copy(target, source, add)
 
 
-def _merged_axes(target: Array, source: Array) -> list[tuple[int, int, int]]:
-    """(size, target's stride, source's stride) from the innermost, in as few axes as both views allow.
+def is_single(array: Any) -> bool:
+    """Whether it is an array of float32 that a loop can read."""
+    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.aligned
 
-    There are none unless both are float32 and of one shape.
-    """
-    if target.shape != source.shape or any(
-        a.dtype != np.float32 or not a.flags.aligned for a in (target, source)
-    ):
-        return []
+
+def _merged_axes(target: Array, source: Array) -> list[Axis]:
+    """From the innermost, and as few as both views allow."""
     axes = [(1, 4, 4)]
     for axis in sorted(zip(target.shape, target.strides, source.strides), key=lambda axis: axis[1]):
         size, to, of = axes[-1]
@@ -59,11 +60,9 @@ def _merged_axes(target: Array, source: Array) -> list[tuple[int, int, int]]:
     return axes
 
 
-def _copy_in_runs(
-    target: Array, source: Array, axes: list[tuple[int, int, int]], adding: bool
-) -> Call | None:
+def _copy_in_runs(target: Array, source: Array, axes: list[Axis], adding: bool) -> Call | None:
     """The call, if both can be seen as (blocks, rows, a run of a vector or more), as in a slice or a halo."""
-    if not 0 < len(axes) <= 3 or axes[0][0] < LANES:
+    if len(axes) > 3 or axes[0][0] < LANES:
         return None
     shape, *strides = zip(*reversed([*axes, (1, 0, 0), (1, 0, 0)][:3]))
     views = [

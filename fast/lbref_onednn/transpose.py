@@ -10,6 +10,8 @@ from .passes import blocks, threads_for
 from .simd import LANES
 from .unrolled import Floats, Int, Table, Vector, program, routine, span
 
+Axis = tuple[int, int, int]  # its size, and its strides in the target and in the source
+
 #: The sides of a task. The long one lies along the longer axis, where rows are streams of their own.
 LONG, SHORT = 256, 32
 
@@ -23,11 +25,8 @@ def transposed(vectors: list[Vector]) -> list[Vector]:
     return square
 
 
-def copy_transposed(target: Array, source: Array, axes: list[tuple[int, int, int]]) -> Call | None:
-    """The call, if each of the two has a contiguous axis of a cache line or more.
-
-    ``axes`` has the size of each, with its strides in the target and in the source.
-    """
+def copy_transposed(target: Array, source: Array, axes: list[Axis]) -> Call | None:
+    """The call, if each of the two has a contiguous axis of a cache line or more."""
     across = next((axis for axis in axes if axis[1] == 4 and axis[0] >= LINE), None)
     down = next((axis for axis in axes if axis[2] == 4 and axis[0] >= LINE), None)
     if not (across and down) or across is down:
