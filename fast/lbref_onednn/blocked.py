@@ -21,7 +21,7 @@ from .unrolled import Step, program
 
 TILE = 6  # rows
 #: The sizes of a block. Its left factor and a few panels share the level-2 cache. Panels that are kept need
-#: fewer rows to repay them.
+#: fewer rows to repay them, and a shallow block may be wider.
 ROWS, DEPTH, COLUMNS = 48 * TILE, 384, 64
 
 
@@ -38,18 +38,20 @@ class Blocked:
         self.sweeps = kept and rows <= 4 * TILE
         down, deep, across = _shares(rows, depth, columns, self.width, turned)
         self.parts = deal(blocks(depth, 16 * DEPTH if self.sweeps else DEPTH, LINE, deep), deep)
+        longest = len(self.parts[0][0])
+        widest = columns if kept else min(DEPTH * COLUMNS // longest, 4 * COLUMNS) // PANEL * PANEL
         self.shares = list(
             itertools.product(
                 range(len(self.parts)),
                 deal(blocks(rows, ROWS // 3 if kept else ROWS, TILE, down), down),
-                deal(blocks(columns, columns if kept else COLUMNS, self.width, across), across),
+                deal(blocks(columns, widest, self.width, across), across),
             )
         )
-        count, longest = len(self.shares), len(self.parts[0][0])
+        count = len(self.shares)
         self.workspace = Workspace(
             Spec((len(self.parts), rows * (len(self.parts) > 1), columns), np.float32),
             Spec((count, ROWS // TILE * turned, longest + LANES, TILE), np.float32),
-            Spec((count, COLUMNS // PANEL * (not kept), longest + 1, PANEL), np.float32),
+            Spec((count, widest // PANEL * (not kept), longest + 1, PANEL), np.float32),
         )
         self.scratch = self.workspace.spec
 

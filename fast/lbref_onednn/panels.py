@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from lbref.ops import Array
 
 from .simd import LANES
@@ -17,9 +15,17 @@ def split(columns: int, width: int, *arrays: Any) -> Iterator[tuple[Any, ...]]:
     whole, rest = divmod(columns, width)
     for first, count, size in (0, whole, width), (whole, 1, rest):
         if count and size:
-            own = np.s_[..., first * width : first * width + count * size]
-            parts = [a if a is None else a[own].reshape(*a.shape[:-1], count, size) for a in arrays]
-            yield slice(first, first + count), *[a if a is None else np.moveaxis(a, -2, 0) for a in parts]
+            yield slice(first, first + count), *[_panels(a, first * width, count, size) for a in arrays]
+
+
+def _panels(array: Any, start: int, count: int, size: int) -> Any:
+    if array is None:
+        return None
+    parts, axis = (
+        array[..., start : start + count * size].reshape(*array.shape[:-1], count, size),
+        array.ndim - 1,
+    )
+    return parts.transpose(axis, *range(axis), axis + 1)
 
 
 def cut(panels: Array, matrix: Array) -> Iterator[Step]:
