@@ -15,7 +15,7 @@ from lbref.ops import Array
 
 from .blocked import Blocked
 from .movement import copy
-from .panels import split
+from .panels import runs
 from .passes import Epilogue, Product, WeightGradient, Workspace
 from .primitive import Attributes, Strided, primitive
 from .thin import FEW_ROWS, Thin
@@ -88,7 +88,7 @@ def gradient(sizes: Sizes) -> WeightGradient:
     x, dy = (Spec((sizes.rows, width), sizes.dtype) for width in (inputs, outputs))
     method: Any = Matmul(_transposed(x), dy, Epilogue())
     if sizes.dtype == np.float32 and method.primitive.general:
-        method = Blocked(inputs, sizes.rows, outputs, turned=True)
+        method = Blocked(inputs, sizes.rows, outputs, turned=inputs)
     return MatrixGradient(sizes, method)
 
 
@@ -126,8 +126,12 @@ class PanelProduct(MatrixProduct):
 
     def pack(self, packed: Array, weights: Array) -> list[Call]:
         matrix = super().right(weights) if self.adjoint else self.sizes.by_features(weights)
-        pairs = split(self.columns, self.method.width, matrix)
-        return [copy(packed[own, :, : part.shape[-1]].reshape(part.shape), part) for own, part in pairs]
+        calls, width = [], self.method.width
+        for first, count, size in runs(self.columns, width):
+            part = matrix[..., first * width :][..., : count * size].reshape(*matrix.shape[:-1], count, size)
+            part = np.moveaxis(part, -2, 0)
+            calls.append(copy(packed[first : first + count, :, :size].reshape(part.shape), part))
+        return calls
 
     def right(self, weights: Array) -> Array:
         return weights

@@ -39,27 +39,20 @@ def multiply(
     relu: bool = False,
     diagonal: bool = False,
     ahead: int = 0,
-    edge: int = 0,
 ) -> list[Step]:
     """The steps for ``out[b] = relu(left[b] @ right[b] + bias[b] + addend[b])``, for each b.
 
     out: (B, *rows, columns).  left: (B, *rows, *depth).  right: (B, depth, columns).
     Columns are adjacent in memory. ``addend`` lies like ``out``, and ``bias`` like its first row.
-    If ``left`` has other axes for its rows, perhaps with rows to spare, its depth begins at axis ``edge``.
     With ``diagonal``, column j takes its factors from j entries further on in ``left``.
     What lies ``ahead`` entries after each row of ``right`` is fetched meanwhile.
     """
     batches, depth, columns = right.shape
-    rows, edge = slice(1, out.ndim - 1), edge or out.ndim - 1
-    others = slice(edge, None)
-    out_rows, left_rows, left_depth = (
-        offsets(array.shape[axes], array.strides[axes])
-        for array, axes in [(out, rows), (left, slice(1, edge)), (left, others)]
-    )
+    (out_rows, _), (left_rows, left_depth) = (tables(array[0], out.ndim - 2) for array in (out, left))
     panel = panel_for(len(out_rows))
     whole, rest = divmod(columns, panel)
     return [
-        _multiply(
+        tiles(
             *(out, out_rows, out.strides[0] // 4, addend, bias),
             *(left, left_rows, left_depth, left.strides[0] // 4),
             *(right, right.strides[1] // 4, right.strides[0] // 4, ahead),
@@ -74,6 +67,11 @@ def multiply(
     ]
 
 
+def tables(view: Array, edge: int) -> tuple[Array, Array]:
+    """The offsets of its rows, which are the axes before ``edge``, and of its columns."""
+    return offsets(view.shape[:edge], view.strides[:edge]), offsets(view.shape[edge:], view.strides[edge:])
+
+
 @functools.lru_cache(1024)
 def offsets(shape: Shape, strides: Shape) -> Array:
     """Of each entry of a float32 view from its first, in entries."""
@@ -82,7 +80,7 @@ def offsets(shape: Shape, strides: Shape) -> Array:
 
 
 @routine
-def _multiply(
+def tiles(
     out: Floats,
     out_rows: Table,
     out_step: Int,

@@ -18,8 +18,8 @@ from lbref.ops.window import Axis, slide
 from tests.conftest import available
 
 pytest.importorskip("numba")
-from lbref_onednn import dense
-from lbref_onednn.convolution import choice, cost, tiles, toom_cook, winograd
+from lbref_onednn import blocked, dense
+from lbref_onednn.convolution import choice, cost, large, tiles, toom_cook, winograd
 from lbref_onednn.convolution.cropped import Crop
 from lbref_onednn.convolution.geometry import Geometry
 from lbref_onednn.machine_code import cpu_features
@@ -173,6 +173,22 @@ def test_vectors_run_across_when_the_target_has_few_channels(seed, monkeypatch):
         padding = [(axis.before + axis.kernel, axis.after % 2) for axis in drawn.window]
         unstrided = geometry(x, few * groups, kernel, 1, padding, dilation, groups)
         assert "unfolded across" in " ".join(assert_right(unstrided, "gradient"))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_passes_in_blocks_on_random_geometries(seed, monkeypatch):
+    monkeypatch.setattr(blocked, "ROWS", 24)  # so that small shapes have several blocks each way
+    monkeypatch.setattr(blocked, "DEPTH", 48)
+    rng = np.random.default_rng(seed)
+    channels, filters = map(int, rng.choice([9, 16, 19, 70], 2))
+    shape = replace(random_geometry(rng), channels=channels, filters=filters, groups=1)
+    epilogue = Epilogue(True, True, True) if seed % 2 else BARE
+    with threadpool_limits(1 + seed % 5):
+        for role in ROLES[:2]:
+            assert_right(
+                shape, role, epilogue, plans=[large.LargeProduct(shape, epilogue, role == "adjoint")]
+            )
+        assert_right(shape, "gradient", plans=[large.LargeGradient(shape)])
 
 
 def test_a_crop_keeps_every_tap_that_meets_the_input():
@@ -361,7 +377,7 @@ import lbref as lb, lbref_onednn.multiply
 assert lbref_onednn.multiply.PANEL == 64
 cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels", "*onvolution/few filters"]
 cases += ["Deconvolution/depthwise 3-d", "FullyConnected/large", "FullyConnected/*sample*"]
-cases += ["FullyConnected/several blocks"]
+cases += ["FullyConnected/several blocks", "*onvolution/large kernel"]
 table = lb.verify.verify("onednn", cases, ["float32"])
 assert table.passed, table
 """

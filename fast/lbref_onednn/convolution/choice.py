@@ -22,6 +22,7 @@ from .cost import Work, direct_cycles
 from .cropped import Crop, CroppedGradient, CroppedProduct
 from .direct import DirectGradient, DirectProduct
 from .geometry import Geometry
+from .large import LargeGradient, LargeProduct
 from .tiles import Cut, cut
 from .toom_cook import MOST_POINTS
 from .unfolded import UnfoldedGradient, UnfoldedProduct
@@ -31,6 +32,8 @@ from .winograd import WinogradGradient, WinogradProduct
 ERROR_GROWTH = 32
 #: A transform of more points than this takes long to compile, and its values crowd the cache.
 POINTS = 216
+#: A kernel of this many entries is multiplied in blocks.
+LARGE_KERNEL = 1 << 15
 
 
 def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any) -> Any:
@@ -74,33 +77,43 @@ def _candidates(
     tiled = (kind(shape, cuts, work, *more) for work, cuts in works[:3])
     if works and works[0][0].cycles() < direct_cycles(shape, role):
         yield from tiled
-    plain: list[Any] = [UnfoldedGradient(shape) if gradient else UnfoldedProduct(shape, epilogue, adjoint)]
+    unfolded, large = (UnfoldedGradient, LargeGradient) if gradient else (UnfoldedProduct, LargeProduct)
+    plain: list[Any] = [(large if _is_large(shape, role) else unfolded)(shape, *more)]
     with suppress(Unsupported):
         plan = direct()
-        plain.insert(0 if _suits_onednn(shape, role, plan.primitive) else 1, plan)
+        plain.insert(0 if _suits_onednn(shape, role, training, plan.primitive) else 1, plan)
     if shape.pointwise:
         features = Spec((shape.channels,), shape.dtype)
         sizes = dense.Sizes(shape.x.size // shape.channels, features, shape.filters, shape.dtype)
         plan = dense.gradient(sizes) if gradient else dense.product(sizes, epilogue, adjoint, training)
-        # Without AVX-512, oneDNN loses much to its blocked weights, which training must make at every step.
         plain.insert(0 if training and not MASKS and min(sizes.matrix.shape) >= 64 else 2, plan)
     yield from plain
     yield from tiled  # unless they came first
 
 
-def _suits_onednn(shape: Geometry, role: str, primitive: Primitive) -> bool:
+def _is_large(shape: Geometry, role: str) -> bool:
+    """Whether the kernel crowds a core's cache, and enough columns repay cutting it into blocks."""
+    columns = shape.channels if role == "adjoint" else shape.filters
+    return shape.groups == 1 and shape.kernel.size >= LARGE_KERNEL and columns >= 64 and shape.channels >= 16
+
+
+def _suits_onednn(shape: Geometry, role: str, training: bool, primitive: Primitive) -> bool:
     """Its own kernels are the faster where they fill their vectors. It serves the rest by general code."""
-    if primitive.implementation.startswith(
-        "conv:"
-    ):  # a deconvolution that leaves its bias to a slow second pass
+    if primitive.implementation.startswith("conv:"):  # a deconvolution that leaves its bias to a slow pass
         return False
     if 1 < shape.groups == shape.channels == shape.filters:
         return "_dw" in primitive.implementation
     if primitive.general:
         return False
+    narrowest, large = min(shape.channels, shape.filters) // shape.groups, _is_large(shape, role)
     if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
-        return shape.channels > 256  # so wide a kernel needs oneDNN's blocks to stay in the cache
-    narrowest = min(shape.channels, shape.filters) // shape.groups
+        # It is the faster only for very wide kernels, and where it can skip many of the zeros around dy.
+        padded = prod(axis.inputs / axis.stride / axis.outputs for axis in shape.window)
+        return narrowest >= 2 * LANES and (shape.channels > 256 or (large and padded > 1.4))
+    # Without AVX-512 its gradients are slow, and so is the packing of a kernel that serves few windows.
+    few_windows = role == "forward" and shape.y.size // shape.filters <= 256
+    if large and training and not MASKS and (role == "gradient" or few_windows):
+        return False
     return narrowest >= 2 * LANES or (role == "gradient" and shape.groups > 1 and narrowest % 4 == 0)
 
 

@@ -65,6 +65,11 @@ def _slices(ranges: Sequence[range]) -> Box:
     return tuple(slice(r.start, r.stop, r.step) for r in ranges)
 
 
+def targets(phase: Sequence[Phase]) -> Any:
+    """The index of a phase's positions in the target."""
+    return ..., *_slices([axis.targets for axis in phase])
+
+
 def _boxes(shape: Shape, threads: int) -> Iterator[Box]:
     """Boxes of up to ``WINDOWS`` entries, each of them a run in row-major order."""
     most = min(WINDOWS, -(-prod(shape) // threads))
@@ -154,20 +159,23 @@ class UnfoldedProduct(Product):
                 calls.append(copy(matrix.reshape(taps.shape), taps))
         return calls
 
+    def kernels(self, weights: Array) -> list[Array]:
+        return self.package.split(weights) if self.packed else [self.shape.kernel.stored(weights)]
+
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
         unfolding = self.unfolding
         padded, calls = unfolding.pad(unfolding.spec.view(scratch), source)
-        kernels = self.package.split(weights) if self.packed else [self.shape.kernel.stored(weights)]
         products = []
-        for phase, kernel in zip(unfolding.phases, kernels):
+        for phase, kernel in zip(unfolding.phases, self.kernels(weights)):
             left, right = unfolding.unfolded(padded, phase), unfolding.matrices(kernel)
             product: Any = functools.partial(multiply, diagonal=unfolding.diagonal)
             if self.dots:
                 product, right = dots, kernel.reshape(right.swapaxes(1, 2).shape)
-            own = np.s_[:, :, *_slices([axis.targets for axis in phase])]
-            out, base = (unfolding.grouped((target if a is None else a)[own]) for a in (target, addend))
+            out, base = (
+                unfolding.grouped((target if a is None else a)[targets(phase)]) for a in (target, addend)
+            )
             boxes = list(_boxes(out.shape[1:-1], self.threads))
             for i, box in enumerate(boxes):
                 added = None if addend is None else base[:, *box]
