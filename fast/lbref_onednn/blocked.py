@@ -25,6 +25,8 @@ TILE = 6  # rows
 #: The sizes of a block. Its left factor and a few panels share the level-2 cache. Panels that are kept need
 #: fewer rows to repay them, and a shallow block may be wider.
 ROWS, DEPTH, COLUMNS = 48 * TILE, 384, 64
+#: Panels of so few entries in all stay in every core's cache from one call to the next.
+SMALL = 1 << 16
 
 
 class Blocked:
@@ -38,7 +40,11 @@ class Blocked:
         self.turned, self.kept, self.width = turned, kept, panel_for(rows) if kept else PANEL
         #: With few rows, the panels are best read from end to end.
         self.sweeps = kept and rows <= 4 * TILE
-        down, deep, across = _shares(rows, depth, columns, self.width, turned > 0)
+        threads = threads_for(max(rows, 4) * depth * columns)
+        if kept and depth * columns <= SMALL and rows >= 2 * TILE * threads:
+            down, deep, across = threads, 1, 1  # as in other layers, so each thread has its samples at hand
+        else:
+            down, deep, across = _shares(rows, depth, columns, self.width, turned > 0, threads)
         depths = blocks(depth, 16 * DEPTH if self.sweeps else DEPTH, LINE, deep) if depth else [range(0)]
         self.parts, longest = deal(depths, deep), len(depths[0]) or 1
         widest = columns if kept else min(DEPTH * COLUMNS // longest, 4 * COLUMNS) // PANEL * PANEL
@@ -119,9 +125,8 @@ class Blocked:
             )
 
 
-def _shares(rows: int, depth: int, columns: int, width: int, cuts_depth: bool) -> Sequence[int]:
+def _shares(rows: int, depth: int, columns: int, width: int, cuts_depth: bool, threads: int) -> Sequence[int]:
     """Into how many parts to cut rows, depth and columns, so that the busiest thread is done soonest."""
-    threads = threads_for(max(rows, 4) * depth * columns)
 
     def cost(way: tuple[int, int, int]) -> float:
         m, k, n = (
