@@ -1,4 +1,4 @@
-"""The scan as other x86 CPUs get it, as far as this one can tell."""
+"""The compiled code as other x86 CPUs get it, as far as this one can tell."""
 
 import os
 import subprocess
@@ -30,6 +30,25 @@ assert lbref_onednn.simd.LANES == 16
 lb.verify.verify("onednn", ["GRU/lengths", "LSTM/lengths", "Int8LSTM/codes out"], ["float32"]).require()
 """
     run_for("haswell", "+avx512f,-avx512f", program)
+
+
+def test_llvm_accepts_the_wide_products_and_transposes():
+    """Binding compiles them, and runs nothing."""
+    program = """
+import numpy as np, lbref as lb
+from lbref_onednn import blocked, movement, simd, thin
+assert simd.LANES == 16
+a, empty = np.zeros((83, 83), np.float32), lb.get_backend("onednn").empty
+for method, left, right in [
+    (blocked.Blocked(83, 83, 83), a, a.T),
+    (blocked.Blocked(83, 83, 83, turned=83), a.T, a),
+    (thin.Thin(1, 83, 83, False), a[:1], a),
+    (thin.Thin(7, 83, 83, True), a[:7], a.T),
+]:
+    assert method.bind(a[: len(left)], left, right, None, None, False, empty(method.scratch))
+assert movement.copy(a, a.T).owners
+"""
+    run_for("znver4", "+avx512f", program)
 
 
 @pytest.mark.parametrize(
