@@ -106,7 +106,10 @@ def _suits_onednn(shape: Geometry, role: str, training: bool, primitive: Primiti
     if primitive.general:
         return False
     narrowest, large = min(shape.channels, shape.filters) // shape.groups, _is_large(shape, role)
-    if role == "adjoint" and any(axis.stride > 1 for axis in shape.window):
+    unstrided = all(axis.stride == 1 for axis in shape.window)
+    if role != "gradient" and unstrided and narrowest >= LANES and shape.inside < 0.5:  # it skips the padding
+        return True
+    if role == "adjoint" and not unstrided:
         # It is the faster only for very wide kernels, and where it can skip many of the zeros around dy.
         padded = prod(axis.inputs / axis.stride / axis.outputs for axis in shape.window)
         return narrowest >= 2 * LANES and (shape.channels > 256 or (large and padded > 1.4))

@@ -45,6 +45,12 @@ class Geometry:
         )
 
     @property
+    def inside(self) -> float:
+        """The share of all windows' taps that meet the input, and not its padding."""
+        places = [(axis.positions(), axis.inputs) for axis in self.window]
+        return prod(float(np.mean((at >= 0) & (at < inputs))) for at, inputs in places)
+
+    @property
     def multiplications(self) -> int:
         """In one pass of the direct algorithm."""
         return self.batch * prod(self.window.outputs) * self.kernel.size
