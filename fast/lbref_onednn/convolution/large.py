@@ -16,6 +16,8 @@ from .unfolded import UnfoldedProduct, Unfolding, targets
 
 
 class LargeProduct(UnfoldedProduct):
+    may_go_across = False
+
     def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
         super().__init__(shape, epilogue, adjoint)
         columns, unfolding = shape.channels if adjoint else shape.filters, self.unfolding

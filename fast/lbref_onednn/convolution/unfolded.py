@@ -130,12 +130,14 @@ class UnfoldedProduct(Product):
     """Forward; or with ``adjoint``, from y's side to x's."""
 
     accumulates = True
+    #: Whether ``bind`` can run its vectors across, which needs the kernel packed in another order.
+    may_go_across = True
 
     def __init__(self, shape: Geometry, epilogue: Epilogue, adjoint: bool) -> None:
         self.shape, self.relu, self.threads = shape, epilogue.relu, threads_for(4 * shape.multiplications)
         self.unfolding, self.adjoint = Unfolding(shape, adjoint), adjoint
         self.scratch = Workspace(self.unfolding.spec).spec
-        self.dots = goes_across(shape, "adjoint" if adjoint else "forward")
+        self.dots = self.may_go_across and goes_across(shape, "adjoint" if adjoint else "forward")
         self.name = "unfolded across" if self.dots else "unfolded"
         if adjoint or self.dots:  # a matrix for each phase
             depths = [
@@ -225,12 +227,13 @@ class UnfoldedGradient(WeightGradient):
                 yield from multiply(total, left, right, addend=addend, diagonal=unfolding.diagonal)
 
         boxes = deal(list(_boxes(self.windows, self.threads)), self.threads)
-        calls.append(program([list(steps(*own)) for own in zip(boxes, partial)]))
+        sums = partial[:-1] if self.swapped else partial
+        calls.append(program([list(steps(*own)) for own in zip(boxes, sums, strict=True)]))
         if not self.swapped:
-            return calls + add_rows(dweights.ravel("K"), partial)
+            return calls + add_rows(dweights.ravel("K"), sums)
         turned = self.kernel.view(partial[-1].view(np.uint8))
         target, turned = (a.reshape(self.groups, -1, *a.shape[1:]) for a in (dweights, turned))
-        return [*calls, *add_rows(partial[-1], partial[:-1]), copy(target, turned.swapaxes(1, 2))]
+        return [*calls, *add_rows(partial[-1], sums), copy(target, turned.swapaxes(1, 2))]
 
 
 @loop
