@@ -72,7 +72,7 @@ class Backend(backend.Backend):
         if target.size >= SHARED_COPY and is_single(target) and is_single(source):
             copy(target, source)()
         else:
-            np.copyto(target, source, casting="unsafe")
+            super().upload(target, source)
 
     def download(self, source: Array) -> Array:
         self.upload(result := np.empty(source.shape, source.dtype), source)

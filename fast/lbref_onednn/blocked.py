@@ -14,8 +14,8 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array
 
 from .multiply import LINE, PANEL, panel_for, tables, tiles
-from .panels import cut, cut_rows, runs
-from .passes import Epilogue, Workspace, add_rows, blocks, deal, threads_for
+from .panels import cut, cut_rows
+from .passes import Epilogue, Workspace, add_rows, blocks, deal, runs, splits, threads_for
 from .simd import LANES
 from .unrolled import Step, program
 
@@ -136,9 +136,4 @@ def _shares(rows: int, depth: int, columns: int, width: int, cuts_depth: bool, t
         fetched = m * k + k * n + m * n * (3 if way[1] > 1 else 1)
         return m * k * n + 2 * LANES * fetched
 
-    ways = [
-        (down, deep, threads // (down * deep))
-        for down in range(threads, 0, -1)
-        for deep in range(1, threads // down + 1 if cuts_depth else 2)
-    ]
-    return min(ways, key=cost)
+    return min(splits(threads, cuts_depth), key=cost)

@@ -15,8 +15,7 @@ from lbref.ops import Array
 
 from .blocked import Blocked
 from .movement import copy
-from .panels import runs
-from .passes import Epilogue, Product, WeightGradient, Workspace
+from .passes import Epilogue, Product, WeightGradient, Workspace, runs
 from .primitive import Attributes, Strided, primitive
 from .thin import FEW_ROWS, Thin
 

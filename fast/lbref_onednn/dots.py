@@ -7,7 +7,7 @@ Each entry of a tile gets a vector of partial sums, whose lanes are added up at 
 
 from lbref.ops import Array
 
-from .multiply import offsets
+from .multiply import tables
 from .passes import Epilogue, blocks
 from .simd import LANES, MASKS
 from .unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
@@ -29,11 +29,8 @@ def dots(
     out: (B, *rows, columns).  left: (B, *rows, *depth).  right: (B, columns, depth).  bias: (B * columns,).
     The last axis of the depth is adjacent in memory. ``addend`` lies like ``out``.
     """
-    rows, outer, run = slice(1, out.ndim - 1), slice(out.ndim - 1, -1), left.shape[-1]
-    out_rows, left_rows, left_runs = (
-        offsets(array.shape[axes], array.strides[axes])
-        for array, axes in [(out, rows), (left, rows), (left, outer)]
-    )
+    run, run_starts = left.shape[-1], left[..., 0]
+    (out_rows, _), (left_rows, left_runs) = (tables(array[0], out.ndim - 2) for array in (out, run_starts))
     return [
         _dots(
             *(out, out_rows, out.strides[0] // 4, out.strides[-1] // 4, addend, bias),

@@ -65,8 +65,5 @@ def _copy_in_runs(target: Array, source: Array, axes: list[Axis], adding: bool) 
     if len(axes) > 3 or axes[0][0] < LANES:
         return None
     shape, *strides = zip(*reversed([*axes, (1, 0, 0), (1, 0, 0)][:3]))
-    views = [
-        array.reshape(shape) if len(axes) == 1 and array.flags.c_contiguous else as_strided(array, shape, own)
-        for array, own in zip((target, source), strides)
-    ]
+    views = [as_strided(array, shape, own) for array, own in zip((target, source), strides)]
     return copy_runs.bind(prod(shape[:2]) * -(-shape[2] // PIECE), *views, adding, work=target.size)

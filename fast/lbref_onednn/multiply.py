@@ -15,7 +15,7 @@ import numpy as np
 
 from lbref.ops import Array, Shape
 
-from .passes import Epilogue
+from .passes import Epilogue, runs
 from .simd import LANES, MASKS
 from .unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 
@@ -50,20 +50,18 @@ def multiply(
     batches, depth, columns = right.shape
     (out_rows, _), (left_rows, left_depth) = (tables(array[0], out.ndim - 2) for array in (out, left))
     panel = panel_for(len(out_rows))
-    whole, rest = divmod(columns, panel)
     return [
         tiles(
             *(out, out_rows, out.strides[0] // 4, addend, bias),
             *(left, left_rows, left_depth, left.strides[0] // 4),
             *(right, right.strides[1] // 4, right.strides[0] // 4, ahead),
-            *(batches, len(out_rows), depth, first, panels),
+            *(batches, len(out_rows), depth, first * panel, panels),
             width=width,
             epilogue=Epilogue(bias is not None, addend is not None, relu),
             diagonal=diagonal,
             fetches=ahead != 0,
         )
-        for first, panels, width in [(0, whole, panel), (whole * panel, 1, rest)]
-        if panels and width
+        for first, panels, width in runs(columns, panel)
     ]
 
 

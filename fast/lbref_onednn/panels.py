@@ -6,15 +6,10 @@ from collections.abc import Iterator
 from lbref.ops import Array
 
 from .multiply import offsets
+from .passes import runs
 from .simd import LANES
 from .transpose import transposed
 from .unrolled import Floats, Int, Step, Table, routine, span
-
-
-def runs(count: int, width: int) -> list[tuple[int, int, int]]:
-    """(first, how many, their width) for the whole panels, and for a narrow last one."""
-    whole, rest = divmod(count, width)
-    return [run for run in [(0, whole, width), (whole, 1, rest)] if all(run[1:])]
 
 
 def cut(panels: Array, matrix: Array) -> Iterator[Step]:

@@ -101,6 +101,21 @@ def blocks(count: int, most: int, unit: int = 1, parts: int = 1) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(edges)]
 
 
+def runs(count: int, width: int) -> list[tuple[int, int, int]]:
+    """(first, how many, their width) for the whole pieces of ``count``, and for a narrow last one."""
+    whole, rest = divmod(count, width)
+    return [run for run in [(0, whole, width), (whole, 1, rest)] if all(run[1:])]
+
+
+def splits(threads: int, cuts_depth: bool) -> list[tuple[int, int, int]]:
+    """The ways to share out a product: into how many parts to cut its rows, depth and columns."""
+    return [
+        (down, deep, threads // (down * deep))
+        for down in range(threads, 0, -1)
+        for deep in range(1, threads // down + 1 if cuts_depth else 2)
+    ]
+
+
 def deal(tasks: Sequence[T], threads: int) -> list[Sequence[T]]:
     """A run of the tasks for each thread that gets any."""
     return [tasks[run.start : run.stop] for run in blocks(len(tasks), len(tasks), parts=threads)]

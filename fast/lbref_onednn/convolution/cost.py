@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf, isqrt, prod
 
 from ..multiply import PANEL
+from ..passes import splits
 from ..simd import LANES
 from .geometry import Geometry
 from .tiles import Cut
@@ -124,9 +125,4 @@ class Work:
 
     def split(self, threads: int) -> tuple[int, int, int]:
         """Into how many parts to cut rows, depth and columns. Only a gradient's sums are ever cut."""
-        ways = [
-            (down, deep, threads // (down * deep))
-            for down in range(threads, 0, -1)
-            for deep in range(1, threads // down + 1 if self.gradient else 2)
-        ]
-        return min(ways, key=lambda way: self.cycles(*way))
+        return min(splits(threads, self.gradient), key=lambda way: self.cycles(*way))

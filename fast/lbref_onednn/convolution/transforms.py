@@ -12,7 +12,7 @@ import numpy as np
 
 from lbref.ops import Array
 
-from ..passes import Epilogue
+from ..passes import Epilogue, runs
 from ..simd import LANES
 from ..unrolled import Floats, Int, Step, Table, Vector, routine, span
 from .tiles import Matrix, Side
@@ -67,17 +67,15 @@ class Tiled:
 
     def _calls(self, values: Array, tiles: range, channels: range) -> Iterator[tuple[tuple[Any, ...], int]]:
         """One for the whole vectors, and one for the channels that are left."""
-        whole, rest = divmod(len(channels), LANES)
-        for first, vectors, lanes in (0, whole, LANES), (whole * LANES, 1, rest):
-            if vectors and lanes:
-                yield (
-                    (
-                        *(values[..., first:], values.strides[0] // 4, values.strides[1] // 4),
-                        *(self.array, self.array.strides[0] // 4, self.offsets, len(self.offsets)),
-                        *(tiles.start, len(tiles), channels.start + first, vectors),
-                    ),
-                    lanes,
-                )
+        for first, vectors, lanes in runs(len(channels), LANES):
+            yield (
+                (
+                    *(values[..., first * LANES :], values.strides[0] // 4, values.strides[1] // 4),
+                    *(self.array, self.array.strides[0] // 4, self.offsets, len(self.offsets)),
+                    *(tiles.start, len(tiles), channels.start + first * LANES, vectors),
+                ),
+                lanes,
+            )
 
 
 @routine
