@@ -27,6 +27,7 @@ class Backend(backend.Backend):
     ``fusion=False`` gives each op a kernel of its own. ``winograd=False`` keeps to direct convolution.
     ``autotune=True`` times the algorithms that fit each convolution, so results can differ between runs.
     ``rnn_primitives=True`` prefers oneDNN's RNN primitives to the compiled scan, wherever they can serve.
+    ``linear_primitives=True`` does the same for convolutions and fully connected layers.
     """
 
     name = "onednn"
@@ -39,10 +40,11 @@ class Backend(backend.Backend):
         winograd: bool = True,
         autotune: bool = False,
         rnn_primitives: bool = False,
+        linear_primitives: bool = False,
     ) -> None:
         super().__init__(fusion=fusion)
         self.winograd, self.autotune = winograd, autotune
-        self.rnn_primitives = rnn_primitives
+        self.rnn_primitives, self.linear_primitives = rnn_primitives, linear_primitives
         native.library()
 
     def fuses(self, types: tuple[type, ...]) -> bool:

@@ -69,24 +69,24 @@ class Matmul:
         ]
 
 
-def product(sizes: Sizes, epilogue: Epilogue, adjoint: bool, training: bool) -> Product:
-    """Forward; or with ``adjoint``, from y's side to x's."""
-    matrix, single = _transposed(sizes.matrix) if adjoint else sizes.matrix, sizes.dtype == np.float32
-    rows, (depth, columns) = sizes.rows, matrix.shape
-    if single and not training:
+def product(sizes: Sizes, epilogue: Epilogue, adjoint: bool, training: bool, matmul: bool = False) -> Product:
+    """Forward; or with ``adjoint``, from y's side to x's. ``matmul`` keeps to oneDNN's primitive."""
+    matrix = _transposed(sizes.matrix) if adjoint else sizes.matrix
+    rows, (depth, columns), compiled = sizes.rows, matrix.shape, sizes.dtype == np.float32 and not matmul
+    if compiled and not training:
         return PanelProduct(sizes, Blocked(rows, depth, columns, kept=True), epilogue, adjoint)
     method: Any = Matmul(Spec((rows, depth), sizes.dtype), matrix, epilogue)
-    if single and (method.primitive.general or (rows >= MANY_ROWS and not adjoint)):
+    if compiled and (method.primitive.general or (rows >= MANY_ROWS and not adjoint)):
         thin = rows <= FEW_ROWS and not (adjoint and (epilogue.bias or epilogue.relu))
         method = Thin(rows, depth, columns, adjoint) if thin else Blocked(rows, depth, columns)
     return MatrixProduct(sizes, method, epilogue, adjoint)
 
 
-def gradient(sizes: Sizes) -> WeightGradient:
+def gradient(sizes: Sizes, matmul: bool = False) -> WeightGradient:
     inputs, outputs = sizes.matrix.shape
     x, dy = (Spec((sizes.rows, width), sizes.dtype) for width in (inputs, outputs))
     method: Any = Matmul(_transposed(x), dy, Epilogue())
-    if sizes.dtype == np.float32 and method.primitive.general:
+    if sizes.dtype == np.float32 and method.primitive.general and not matmul:
         method = Blocked(inputs, sizes.rows, outputs, turned=inputs)
     return MatrixGradient(sizes, method)
 

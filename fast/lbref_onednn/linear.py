@@ -1,11 +1,12 @@
 """Fully connected layers: three matrix products, on whatever order the features already lie in."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Spec
+from lbref.backend import Problem, Spec
 
 from . import dense
 from .affine import FUSED, WEIGHTS, Affine, X, twin_of
@@ -18,6 +19,10 @@ MATRIX_ORDER = (1, 0)
 @twin_of(ops.FullyConnected)
 @twin_of(ops.ChannelwiseFullyConnected, [tail for tail in FUSED if ops.Normalize not in tail])
 class FullyConnected(Affine):
+    def __init__(self, problem: Problem, backend: Any) -> None:
+        self.matmul = backend.linear_primitives
+        super().__init__(problem, backend)
+
     def choose_layouts(self) -> None:
         x, matrix, kept = self.inputs[X], self.inputs[WEIGHTS], self.op.kept_axes
         leading, features = x.order[:kept], x.order[kept:]
@@ -34,10 +39,12 @@ class FullyConnected(Affine):
         self.sizes = dense.Sizes(prod(x.shape[:kept]), within, matrix.shape[0], self.factors)
 
     def plan_forward(self, epilogue: Epilogue) -> Product:
-        return dense.product(self.sizes, epilogue, adjoint=False, training=self.problem.training)
+        return dense.product(
+            self.sizes, epilogue, adjoint=False, training=self.problem.training, matmul=self.matmul
+        )
 
     def plan_input_gradient(self) -> Product:
-        return dense.product(self.sizes, BARE, adjoint=True, training=True)
+        return dense.product(self.sizes, BARE, adjoint=True, training=True, matmul=self.matmul)
 
     def plan_weight_gradient(self) -> WeightGradient:
-        return dense.gradient(self.sizes)
+        return dense.gradient(self.sizes, self.matmul)

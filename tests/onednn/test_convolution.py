@@ -19,6 +19,7 @@ from tests.conftest import available
 
 pytest.importorskip("numba")
 from lbref_onednn import blocked, dense
+from lbref_onednn.affine import Affine
 from lbref_onednn.convolution import choice, cost, large, tiles, toom_cook, winograd
 from lbref_onednn.convolution.cropped import Crop
 from lbref_onednn.convolution.geometry import Geometry
@@ -314,6 +315,34 @@ def test_the_choice_shows_in_the_label_and_can_be_switched_off():
     assert label((1, 32, 16, 16, 16), 32) == "onednn:winograd 4x4x4"
     assert "winograd" not in label((8, 64, 16, 16), 64, winograd=False)
     assert label((8, 1, 16, 16), 8, training=False) == "onednn:unfolded"
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_linear_primitives_switches_off_every_compiled_product(training, rng):
+    hidden = lb.Input((3, 16, 16), name="image")
+    for filters, kernel, stride in (64, 3, 1), (64, 3, 1), (96, 1, 1), (64, 5, 3), (4, 3, 8), (8, 3, 1):
+        hidden = lb.Relu(lb.Convolution(hidden, filters, kernel, stride, kernel // 2))
+    scores = lb.FullyConnected(lb.Deconvolution(hidden, 8, 2, 2), 70)
+    batch = {"image": rng.standard_normal((32, 3, 16, 16), np.float32), "label": np.arange(32)}
+    loss = lb.SoftmaxCrossEntropy(scores, lb.Input((), dtype="int64", name="label"))
+
+    def passes(**options):
+        model = lb.Model(scores, loss, backend=lb.get_backend("onednn", **options))
+        assert lb.compare(model, batch, training=training).passed
+        kernels = [task.kernel for task in model.schedule(batch, training).tasks]
+        return {name for k in kernels if isinstance(k, Affine) for name in k.name.split("+")[0].split("/")}
+
+    assert len(passes() - {"direct", "matmul"}) >= 4
+    assert passes(linear_primitives=True, autotune=True) == {"direct", "matmul"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_linear_primitives_on_random_geometries(seed):
+    shape = random_geometry(np.random.default_rng(seed + 100))
+    backend = lb.get_backend("onednn", linear_primitives=True)
+    for role in ROLES:
+        epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else BARE
+        assert_right(shape, role, epilogue, plans=[choice.choose(shape, role, epilogue, True, backend)])
 
 
 def test_the_tile_does_not_depend_on_the_threads():

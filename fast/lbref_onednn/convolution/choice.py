@@ -38,6 +38,9 @@ LARGE_KERNEL = 1 << 15
 
 def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backend: Any) -> Any:
     """The pass for ``role``: "forward", "adjoint" or "gradient", where ``epilogue.bias`` asks for dbias."""
+    if backend.linear_primitives and shape.dtype == np.float32:
+        with suppress(Unsupported):
+            return _direct(shape, role, epilogue)
     if backend.autotune and shape.dtype == np.float32:
         return _fastest(shape, role, epilogue, training, backend.winograd, native.threads())
     return next(_candidates(shape, role, epilogue, training, backend.winograd))
@@ -56,12 +59,8 @@ def _candidates(
 ) -> Iterator[Any]:
     """The passes that fit, the most promising first."""
     adjoint, gradient = role == "adjoint", role == "gradient"
-
-    def direct() -> Any:
-        return DirectGradient(shape, epilogue.bias) if gradient else DirectProduct(shape, epilogue, adjoint)
-
     if shape.dtype != np.float32:
-        if (plan := direct()).primitive.general:
+        if (plan := _direct(shape, role, epilogue)).primitive.general:
             raise Unsupported(f"oneDNN has no kernel of its own for this convolution in {shape.dtype}")
         yield plan
         return
@@ -80,7 +79,7 @@ def _candidates(
     unfolded, large = (UnfoldedGradient, LargeGradient) if gradient else (UnfoldedProduct, LargeProduct)
     plain: list[Any] = [(large if _is_large(shape, role) else unfolded)(shape, *more)]
     with suppress(Unsupported):
-        plan = direct()
+        plan = _direct(shape, role, epilogue)
         plain.insert(0 if _suits_onednn(shape, role, training, plan.primitive) else 1, plan)
     if shape.pointwise:
         features = Spec((shape.channels,), shape.dtype)
@@ -89,6 +88,12 @@ def _candidates(
         plain.insert(0 if training and not MASKS and min(sizes.matrix.shape) >= 64 else 2, plan)
     yield from plain
     yield from tiled  # unless they came first
+
+
+def _direct(shape: Geometry, role: str, epilogue: Epilogue) -> Any:
+    if role == "gradient":
+        return DirectGradient(shape, epilogue.bias)
+    return DirectProduct(shape, epilogue, role == "adjoint")
 
 
 def _is_large(shape: Geometry, role: str) -> bool:

@@ -33,7 +33,10 @@ for name, x, out in [
     ("several blocks", (301, 397), 131),
 ]:
     for op in FullyConnected(), Chain.of(FullyConnected(), Relu()):
-        CASES += [Case(name, op, x, weight(out, prod(x[1:])), (out,))]
+        inputs = x, weight(out, prod(x[1:])), (out,)
+        CASES += [Case(name, op, *inputs)]
+        if name in ("one sample", "large"):
+            CASES += [Case(f"{name}, primitives", op, *inputs, options={"linear_primitives": True})]
 
 for name, x, out in [
     ("sequence", (2, 5, 3), 4),
