@@ -96,27 +96,37 @@ def innermost(axes: tuple[int, ...], spec: Spec) -> Order:
 
 
 @helper
-def row_statistics(x: Array, row: int) -> tuple[Any, Any]:
-    """The highest entry of a row, and the sum of exp(entry - highest)."""
+def row_statistics(x: Array, row: int, powers: Any) -> tuple[Any, Any]:
+    """The highest entry of a row, and the sum of exp(entry - highest). ``powers`` may keep those terms."""
     classes = x.shape[1]
     tops = vector(-np.inf, np.float32)
     for c in range(0, classes, LANES):
-        tops = where(iota() < classes - c, maximum(tops, load(x, (row, c), classes - c)), tops)
+        tops = maximum(tops, where(iota() < classes - c, load(x, (row, c), classes - c), -np.inf))
     top, sums = highest(tops), vector(0, np.float64)
     for c in range(0, classes, LANES):
-        sums += where(iota() < classes - c, exp(load(x, (row, c), classes - c) - top), 0)
+        power = exp(load(x, (row, c), classes - c) - top)
+        store(powers, (row, c), power, classes - c)
+        sums += where(iota() < classes - c, power, 0)
     return top, np.float32(total(sums))
 
 
 @loop
-def softmax(start: int, stop: int, x: Array, y: Array, logarithm: bool) -> None:
+def softmax(start: int, stop: int, x: Array, y: Array) -> None:
     classes = x.shape[1]
     for row in range(start, stop):
-        top, norm = row_statistics(x, row)
-        adjust = np.log(norm) if logarithm else np.float32(1) / norm
+        share = np.float32(1) / row_statistics(x, row, y)[1]
+        for c in range(classes):
+            y[row, c] *= share
+
+
+@loop
+def log_softmax(start: int, stop: int, x: Array, y: Array) -> None:
+    classes = x.shape[1]
+    for row in range(start, stop):
+        top, norm = row_statistics(x, row, None)
+        logarithm = np.log(norm)
         for c in range(0, classes, LANES):
-            shifted = load(x, (row, c), classes - c) - top
-            store(y, (row, c), shifted - adjust if logarithm else exp(shifted) * adjust, classes - c)
+            store(y, (row, c), load(x, (row, c), classes - c) - top - logarithm, classes - c)
 
 
 @loop
@@ -154,7 +164,7 @@ class Softmax(LoopKernel):
 
     def forward(self, buffers: Buffers) -> list[Call]:
         x, y = self.rows(*buffers.inputs, *buffers.outputs)
-        return [softmax.bind(len(x), x, y, self.logarithm, work=4 * x.size)]
+        return [(log_softmax if self.logarithm else softmax).bind(len(x), x, y, work=4 * x.size)]
 
     def backward(self, buffers: Buffers) -> list[Call]:
         y, dy, dx = self.rows(*buffers.outputs, *buffers.doutputs, *buffers.dinputs)

@@ -63,7 +63,7 @@ def hits(start: int, stop: int, scores: Array, labels: Array, right: Array) -> N
 @loop
 def surprise(start: int, stop: int, scores: Array, labels: Array, loss: Array, statistics: Array) -> None:
     for row in range(start, stop):
-        top, norm = row_statistics(scores, row)
+        top, norm = row_statistics(scores, row, None)
         statistics[row, 0], statistics[row, 1] = top, norm
         label = np.int64(labels[row])  # padding may hold any label, and ``mean`` will not read its loss
         loss[row] = np.log(norm) + (top - scores[row, label]) if 0 <= label < scores.shape[1] else np.nan
