@@ -71,7 +71,10 @@ class Backend(backend.Backend):
         return addresses.redirect(calls, home)
 
     def upload(self, target: Array, source: Any) -> None:
-        if target.size >= SHARED_COPY and is_single(target) and is_single(source):
+        large = target.size >= SHARED_COPY and is_single(target)
+        if large and not target.flags.c_contiguous:  # NumPy is slow to convert and transpose at once
+            source = np.asarray(source, np.float32)
+        if large and is_single(source):
             copy(target, source)()
         else:
             super().upload(target, source)

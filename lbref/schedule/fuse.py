@@ -40,6 +40,7 @@ class Fusion:
         plan: Callable[[Problem, Backend, Backend], Kernel],
         flowing: Collection[Tensor],
         kept: Collection[Tensor],
+        study: bool,
     ) -> None:
         self.backend_of, self.plan, self.flowing = backend_of, plan, flowing
         self.readers = Counter([*[x for node in graph.nodes for x in node.inputs], *kept])
@@ -47,6 +48,9 @@ class Fusion:
         self.slots[graph.counter] = Slot("counter", Spec(graph.counter.shape, graph.counter.dtype), INPUT)
         self.slots |= {x: Slot(key, weights[key], WEIGHT) for key, x in graph.weights.items()}
         self.tasks: list[Task] = []
+        # A run for study copies its batch anyway, so each input is stored as its first reader wants it.
+        self.study, self._unread = study, set(graph.inputs.values() if study else ())
+        self._copies: dict[tuple[Slot, Spec, bool], Slot] = {}
         done = 0
         while done < len(graph.nodes):
             done += self._take(graph.nodes[done : done + LONGEST_CHAIN])
@@ -104,8 +108,8 @@ class Fusion:
         problem = Problem(node.op, tuple(slot and slot.spec for slot in given), specs, wanted, seeded)
         kernel = self.plan(problem, self.backend_of(node.backend), self.backend_of(None))
         inputs = tuple(
-            slot and self._laid_out(slot, spec, flag, node.layer)
-            for slot, spec, flag in zip(given, kernel.inputs, wanted)
+            x and self._laid_out(x, spec, flag, node.layer)
+            for x, spec, flag in zip(node.inputs, kernel.inputs, wanted)
         )
         outputs = tuple(Slot(y.name, spec, ACTIVATION) for y, spec in zip(node.outputs, kernel.outputs))
         saved = {name: Slot(f"{node.layer}:{name}", spec, SAVED) for name, spec in kernel.saved.items()}
@@ -116,12 +120,19 @@ class Fusion:
     def _flows(self, tensor: Tensor | None) -> bool:
         return tensor in self.flowing
 
-    def _laid_out(self, slot: Slot, spec: Spec, wanted: bool, layer: str) -> Slot:
-        """``slot``, or a copy of it that lies as a kernel needs."""
+    def _laid_out(self, x: Tensor, spec: Spec, wanted: bool, layer: str) -> Slot:
+        """The tensor's slot, or a copy that lies as a kernel needs."""
+        if x in self._unread:
+            self._unread.remove(x)
+            self.slots[x] = replace(self.slots[x], spec=self.slots[x].spec.ordered(spec.order))
+        slot = self.slots[x]
         if slot.spec.lies_like(spec):
             return slot
+        # Readers share a copy, unless each one's part of the error signal is to be shown as it arrives.
+        if (slot, spec, wanted) in self._copies and not self.study:
+            return self._copies[slot, spec, wanted]
         problem = Problem(ops.Identity(), (slot.spec,), (spec,), (wanted,), (wanted,))
-        copy = Slot(f"{slot.name}'", spec, ACTIVATION)
+        copy = self._copies[slot, spec, wanted] = Slot(f"{slot.name}'", spec, ACTIVATION)
         kernel = Reorder(problem, self.backend_of(None))
         self.tasks.append(Task(Node(problem.op, (), (), layer), kernel, (layer,), (slot,), (copy,), {}))
         return copy

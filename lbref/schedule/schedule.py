@@ -63,9 +63,8 @@ class Schedule:
             kept += [*graph.inputs.values(), graph.counter]  # forward may be run again
             watched += [*graph.results.values(), *graph.inputs.values()]
 
-        fusion = Fusion(
-            graph, engine.store.specs, engine.backend_of, engine.placement.plan, self.flowing, kept
-        )
+        specs, plan = engine.store.specs, engine.placement.plan
+        fusion = Fusion(graph, specs, engine.backend_of, plan, self.flowing, kept, request.study)
         self.tasks, self.slots = fusion.tasks, fusion.slots
         forward, backward = self._forward(), self._backward()
         #: The error signal of each tensor that has one.

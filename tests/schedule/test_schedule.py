@@ -182,3 +182,22 @@ def test_a_network_deeper_than_pythons_stack_trains():
     assert (
         lb.Model(head, lb.MeanSquaredError(head, x), backend="reference").train_step([[1, 3]], lb.SGD()) == 5
     )
+
+
+def test_readers_share_a_transposed_copy_but_steps_show_each_ones_error_signal():
+    x, batch = lb.Input((48,), name="x"), np.random.default_rng(0).standard_normal((2, 48))
+    image = lb.Reshape(lb.EntrywiseScaleBias(x), (3, 4, 4), name="image")
+    y = lb.Sum(*[lb.Convolution(image, 2, 3, name=name) for name in "ab"])
+    model = lb.Model(y, lb.MeanSquaredError(y, lb.StopGradient(lb.Relu(y))), backend=available("onednn"))
+    models = model, model.copy(backend="reference")
+    assert [task.kernel.name for task in model.schedule(batch).tasks].count("reorder") == 1
+    shown = [
+        [f.input_gradients["image"] for f in m.steps(batch) if f.layer in "ab" and f.phase == "backward"]
+        for m in models
+    ]
+    assert len(shown[0]) == 2
+    np.testing.assert_allclose(*shown, atol=1e-6)
+    for each in models:
+        each.train_step(batch, lb.SGD(1.0))
+    for key in model.weights:
+        np.testing.assert_allclose(*[each.weights[key] for each in models], atol=1e-6)
