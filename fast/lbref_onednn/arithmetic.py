@@ -9,7 +9,7 @@ from lbref.backend import Buffers, Call
 
 from .jit import helper
 from .simd import maximum, where
-from .sweep import Formula, LoopKernel, entrywise, gradients
+from .sweep import Formula, LoopKernel, entrywise, gradients, same
 from .twins import twins
 
 
@@ -44,11 +44,6 @@ class Entrywise(LoopKernel):
         operands = buffers.doutputs[0], *kept, *self.numbers()
         targets = gradients(buffers, *range(len(self.inputs)))
         return [entrywise(type(self).derivative, self.inputs[0].size, operands, *targets)]
-
-
-@helper
-def same(value: Any) -> Any:
-    return value
 
 
 @helper

@@ -11,10 +11,10 @@ from lbref.ops import Array
 from lbref.ops.base import array_axis
 
 from .activations import innermost, row_statistics
-from .arithmetic import product, same
+from .arithmetic import product
 from .jit import Loop, helper, loop
 from .simd import LANES, exp, iota, load, put, total, vector, where
-from .sweep import Formula, LoopKernel, entrywise, flat, gradients
+from .sweep import Formula, LoopKernel, entrywise, flat, gradients, same
 from .twins import twins
 
 PIECE = 4096  # entries of a sample in one task

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec, channels_last
+from lbref.backend import Buffers, Call, Problem, Spec
 from lbref.ops.normalization import bessel, count_per_channel
 
-from .arithmetic import Entrywise, add_up, same
+from .arithmetic import Entrywise, add_up
 from .jit import helper
+from .planes import by_channel
 from .simd import maximum, vector, where
-from .sweep import Columns, Formula, LoopKernel, entrywise, gradients
+from .sweep import Formula, LoopKernel, entrywise, gradients
 from .twins import twins
 
 
@@ -48,8 +49,7 @@ class Moments(LoopKernel):
 
     def plan(self) -> None:
         (x,) = self.inputs
-        self.lay_out(channels_last(x.ndim), [0], [])
-        self.columns, self.count = Columns(x.size, x.shape[1]), x.size // x.shape[1]
+        self.columns, self.count = by_channel(self, [0], []), x.size // x.shape[1]
         self.needs_inputs = self.needs_outputs = [0]
         self.forward_scratch = {"shift": self.columns.constants(1), "sums": self.columns.sums(2)}
         self.backward_scratch = {"constants": self.columns.constants(3)}
@@ -57,7 +57,7 @@ class Moments(LoopKernel):
     def forward(self, buffers: Buffers) -> list[Call]:
         shift, sums = buffers.scratch["shift"], buffers.scratch["sums"]
         return [
-            self.columns.spread(same, buffers.inputs, shift),
+            self.columns.first_values(buffers.inputs[0], shift),
             self.columns.sweep(shifted_powers, buffers.inputs, shift, sums=sums),
             self.columns.fold(moments, sums, (shift[0], self.count), buffers.outputs),
         ]
@@ -114,13 +114,12 @@ class Normalize(LoopKernel):
     in_place = True
 
     def plan(self) -> None:
-        x, stages = self.inputs[0], self.stages
+        stages = self.stages
         self.epsilon, self.addends = float(stages[0].epsilon), range(5, len(self.inputs))
-        self.lay_out(channels_last(x.ndim), [0, *self.addends])
         relu = isinstance(stages[-1], ops.Relu)
         self.needs_inputs, self.needs_outputs = [0], [0] if relu and self.addends else []
         self.formula, self.derivative = normalize_formulas(relu, bool(self.needs_outputs))
-        self.columns = Columns(x.size, x.shape[1])
+        self.columns = by_channel(self, [0, *self.addends])
         self.saved = {"constants": self.columns.constants(4)}
         self.backward_scratch = {"sums": self.columns.sums(2)}
 
@@ -171,8 +170,8 @@ class BatchNormalization(LoopKernel):
         self.moments = part(Moments, ops.Moments(), x)
         self.average = running and part(RunningAverage, average, *[scale] * 4)
         self.normalize = part(Normalize, ops.Normalize(self.op.epsilon), x, *[scale] * 4)
-        self.lay_out(channels_last(x.ndim), [0])
-        self.needs_inputs, self.accumulates = [0], [0]
+        self.lay_out(self.normalize.inputs[0].order, [0])
+        self.name, self.needs_inputs, self.accumulates = self.normalize.name, [0], [0]
         pair = Spec((2, scale.size), np.float32)
         self.saved = self.normalize.saved | {"moments": pair}
         self.forward_scratch = self.moments.forward_scratch

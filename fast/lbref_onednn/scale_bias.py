@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, channels_last
+from lbref.backend import Buffers, Call
 
 from .jit import helper
+from .planes import by_channel
 from .sweep import Columns, LoopKernel, flat, gradients
 from .twins import twins
 
@@ -38,13 +39,13 @@ class ScaleBias(LoopKernel):
     def plan(self) -> None:
         x, scale, _ = self.inputs
         if isinstance(self.op, ops.ChannelwiseScaleBias):
-            self.lay_out(channels_last(x.ndim), [0])
+            self.columns = by_channel(self, [0])
         else:
             within = [axis for axis in x.order if axis]
             self.lay_out((0, *within), [0])
             self.lay_out(tuple(axis - 1 for axis in within), [1, 2], [])
+            self.columns = Columns(x.size, scale.size)
         self.needs_inputs = [0, 1]
-        self.columns = Columns(x.size, scale.size)
         self.forward_scratch = {"constants": self.columns.constants(2)} if self.columns.repeat > 1 else {}
         self.short = x.size <= SHORT_SUM * scale.size
         sums = self.columns.sums(2, np.float32 if self.short else np.float64)

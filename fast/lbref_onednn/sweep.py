@@ -13,7 +13,7 @@ import numpy as np
 from lbref.backend import Backend, Buffers, Call, Kernel, Problem, Spec
 from lbref.ops import Array, Chain
 
-from .jit import Loop, loop
+from .jit import Loop, helper, loop
 from .simd import LANES, load, put, store
 from .twins import require_float32
 
@@ -21,6 +21,11 @@ Formula = Callable[..., Any]
 
 SPAN = 2048  # columns in a task: their constants and sums stay in the first-level cache
 MOST_CHUNKS = 64
+
+
+@helper
+def same(value: Any) -> Any:
+    return value
 
 
 class LoopKernel(Kernel):
@@ -115,6 +120,10 @@ class Columns:
         """Fill the rows of ``constants`` with ``formula(*operands)``, which have an entry per channel."""
         arguments = self.channels, self.repeat, flat(operands), tuple(constants)
         return _spread(formula).bind(-(-self.channels // LANES), *arguments, work=self.width)
+
+    def first_values(self, x: Array, constants: Array) -> Call:
+        """Fill one row of constants with each channel's first entry in x."""
+        return self.spread(same, [x], constants)
 
     def sweep(
         self,

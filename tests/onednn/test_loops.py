@@ -202,6 +202,19 @@ def test_batch_norm_takes_in_the_sum_and_relu_after_it(onednn):
     assert "normalize+sum+relu" in [task.kernel.name.partition(" ")[2] for task in schedule.tasks]
 
 
+@pytest.mark.parametrize("layer", [lb.BatchNormalization, lb.ChannelwiseScaleBias])
+def test_a_layer_on_the_users_images_adds_no_transposes(onednn, layer):
+    def kernels(y, training):
+        model = lb.Model(y, lb.SoftmaxCrossEntropy(lb.FullyConnected(y, 2), label), backend=onednn)
+        steps = model.schedule({"x": np.ones((2, 4, 7, 7)), "label": [0, 1]}, training).steps
+        return [step.label for step in steps if step.layer in ("first", "second")]
+
+    first, label = layer(lb.Input((4, 7, 7), name="x"), name="first"), lb.Input((), "int64", name="label")
+    assert kernels(first, training=False) == ["onednn:planar loop"]
+    for training in True, False:
+        assert kernels(lb.Convolution(first, 4, 3, name="second"), training).count("onednn:reorder") == 1
+
+
 def test_the_loops_are_right_with_the_sixteen_lanes_of_avx512(onednn):
     """Naming the feature selects the wide vectors and masks. Taking it back lets any CPU run them."""
     from lbref_onednn.machine_code import cpu_features

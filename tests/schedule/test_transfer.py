@@ -88,6 +88,17 @@ def test_an_array_may_lie_in_any_way_after_one_that_was_read_in_place(arrange):
     close(model.forward(x).backward(arrange(x)).inputs["x"], scale * x)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+def test_a_run_stores_its_batch_as_the_first_layer_reads_it(dtype):
+    x, image = (9 * draw(0, (17, 16, 23, 21))).astype(dtype), lb.Input((16, 23, 21), name="x")
+    model = lb.Model(lb.Sum(lb.Convolution(image, 16, 1), lb.Reshape(image, image.dims), name="y"))
+    runs = [each.forward(x) for each in (model, model.copy(backend="reference"))]
+    assert runs[0]._first.schedule.tasks[0].kernel.name != "reorder"
+    assert np.array_equal(runs[0].activation("x"), x)
+    for results in [run.outputs["y"] for run in runs], [run.backward(x).inputs["x"] for run in runs]:
+        np.testing.assert_allclose(*results, atol=1e-4)
+
+
 @pytest.mark.parametrize("tail", [lb.Identity, lb.Tanh])
 def test_a_run_does_not_depend_on_what_becomes_of_its_batch_and_outputs(tail):
     (model, _, _), x, dy = scale_bias(tail), draw(0), draw(1)
@@ -152,6 +163,8 @@ LAYERS = [
     ((19, 1, 1), lambda x: lb.Convolution(x, 19, 1, groups=19)),
     ((43,), lambda x: lb.FullyConnected(x, 19)),
     ((43,), lb.BatchNormalization),
+    ((3, 5, 7), lb.BatchNormalization),
+    ((3, 5, 7), lb.ChannelwiseScaleBias),
     ((43,), lb.EntrywiseScaleBias),
     ((43,), lb.Softmax),
     ((43,), lambda x: lb.Dropout(x, 0.5)),

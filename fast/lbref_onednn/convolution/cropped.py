@@ -12,10 +12,9 @@ from lbref.backend import Call, Spec
 from lbref.ops import Array
 from lbref.ops.window import Axis, Window
 
-from ..arithmetic import same
 from ..movement import copy
 from ..passes import Product, WeightGradient, Workspace
-from ..sweep import entrywise
+from ..sweep import entrywise, same
 from .geometry import Geometry
 
 NOTHING = Spec((0,), np.float32)

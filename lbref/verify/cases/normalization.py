@@ -4,6 +4,7 @@ from .base import SHAPES, Bad, Case, normal, positive
 CASES: list[Case] = [
     Case("large mean", Moments(), normal(6, 3, 5, 5, mean=1000)),
     Case("large mean", BatchNormalization(), normal(6, 3, 5, 5, mean=1000), (3,), (3,)),
+    Case("large mean in large planes", Moments(), normal(2, 3, 9, 5, mean=1000)),
     Case("large epsilon", BatchNormalization(epsilon=0.3), (4, 3, 2, 2), (3,), (3,)),
     Case("large epsilon", Normalize(0.3), (4, 3, 2), (3,), positive(3), (3,), (3,)),
     Case("plain", RunningAverage(0.8, 1.25), (19,), positive(19), (19,), positive(19)),
