@@ -192,6 +192,21 @@ def test_passes_in_blocks_on_random_geometries(seed, monkeypatch):
         assert_right(shape, "gradient", plans=[large.LargeGradient(shape)])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_channels_are_repeated_for_their_few_filters(seed):
+    rng = np.random.default_rng(seed)
+    drawn, channels, times = random_geometry(rng), int(rng.choice([8, 11, 16, 35])), 2 + seed % 3
+    shape = replace(drawn, channels=channels, filters=times * channels, groups=channels)
+    unstrided = geometry((3, channels, 21, 19), times * channels, 3, padding=seed % 2, groups=channels)
+    with threadpool_limits(1 + seed % 3):
+        assert "repeated" in assert_right(shape, "adjoint")[0]
+        for role in ROLES:
+            epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else BARE
+            assert_right(shape, role, epilogue)
+            taken = assert_right(unstrided, role, epilogue)[0]
+            assert ("repeated" in taken) == (role != "adjoint" or epilogue == BARE)
+
+
 def test_a_crop_keeps_every_tap_that_meets_the_input():
     for size, kernel, stride, dilation, before, after in itertools.product(
         *[range(1, 5)] * 4, *[range(7)] * 2
@@ -406,7 +421,7 @@ import lbref as lb, lbref_onednn.multiply
 assert lbref_onednn.multiply.PANEL == 64
 cases = ["Convolution/3x3 odd channels", "Convolution/3x3 64 channels", "*onvolution/few filters"]
 cases += ["Deconvolution/depthwise 3-d", "FullyConnected/large", "FullyConnected/*sample*"]
-cases += ["FullyConnected/several blocks", "*onvolution/large kernel"]
+cases += ["FullyConnected/several blocks", "*onvolution/large kernel", "*onvolution/depthwise, two*"]
 table = lb.verify.verify("onednn", cases, ["float32"])
 assert table.passed, table
 """

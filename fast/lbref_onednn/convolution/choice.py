@@ -15,7 +15,7 @@ from lbref.ops import Array
 from lbref.ops.window import Axis
 
 from .. import dense, native
-from ..passes import Epilogue
+from ..passes import BARE, Epilogue
 from ..primitive import Primitive
 from ..simd import LANES, MASKS
 from .cost import Work, direct_cycles
@@ -23,6 +23,7 @@ from .cropped import Crop, CroppedGradient, CroppedProduct
 from .direct import DirectGradient, DirectProduct
 from .geometry import Geometry
 from .large import LargeGradient, LargeProduct
+from .repeated import RepeatedGradient, RepeatedProduct, widened
 from .tiles import Cut, cut
 from .toom_cook import MOST_POINTS
 from .unfolded import UnfoldedGradient, UnfoldedProduct
@@ -70,6 +71,9 @@ def _candidates(
             wrapper(crop, plan) for plan in _candidates(crop.shape, role, epilogue, training, winograd)
         )
         return
+    if _gains_by_repeating(shape, adjoint, epilogue):
+        for plan in _candidates(widened(shape), role, epilogue, training, winograd):
+            yield RepeatedGradient(shape, plan) if gradient else RepeatedProduct(shape, plan, adjoint)
     works = [(Work.of(shape, cuts, role, training), cuts) for cuts in _tilings(shape, adjoint) if winograd]
     works.sort(key=lambda pair: pair[0].cycles())
     kind, more = (WinogradGradient, ()) if gradient else (WinogradProduct, (epilogue, adjoint))
@@ -94,6 +98,18 @@ def _direct(shape: Geometry, role: str, epilogue: Epilogue) -> Any:
     if role == "gradient":
         return DirectGradient(shape, epilogue.bias)
     return DirectProduct(shape, epilogue, role == "adjoint")
+
+
+def _gains_by_repeating(shape: Geometry, adjoint: bool, epilogue: Epilogue) -> bool:
+    """Without it, a vector spans the filters of one channel, or in the adjoint that channel alone."""
+    times = shape.filters // shape.groups
+    if not (shape.groups == shape.channels and 1 < times < LANES <= shape.filters):
+        return False
+    if adjoint:
+        return epilogue == BARE
+    return (
+        times * max(prod(axis.stride for axis in shape.window), 2) <= LANES
+    )  # strides skip what is repeated
 
 
 def _is_large(shape: Geometry, role: str) -> bool:

@@ -17,6 +17,8 @@ GEOMETRIES: dict[str, tuple[Shape, int, Shape, dict[str, Any]]] = {
     "same": ((2, 3, 7, 6), 2, (4, 3), {"padding": "same", "stride": 2}),
     "groups": ((2, 6, 5, 5), 9, (3, 2), {"groups": 3}),
     "depthwise": ((2, 19, 6, 5), 19, (3, 3), {"groups": 19, "padding": 1}),
+    "depthwise, two filters each": ((2, 19, 6, 5), 38, (3, 3), {"groups": 19, "padding": 1}),
+    "depthwise, two channels each": ((2, 38, 6, 5), 19, (3, 3), {"groups": 19, "padding": 1}),
     "everything": (
         (2, 4, 9, 8),
         6,
