@@ -107,9 +107,8 @@ def _gains_by_repeating(shape: Geometry, adjoint: bool, epilogue: Epilogue) -> b
         return False
     if adjoint:
         return epilogue == BARE
-    return (
-        times * max(prod(axis.stride for axis in shape.window), 2) <= LANES
-    )  # strides skip what is repeated
+    strides = prod(axis.stride for axis in shape.window)  # the copy costs as much, for fewer windows
+    return times * max(strides, 2) <= LANES
 
 
 def _is_large(shape: Geometry, role: str) -> bool:
