@@ -45,7 +45,7 @@ def correlation(m: int, r: int) -> Algorithm:
         i, j = np.indices((m, r)).reshape(2, n)
         return Algorithm(np.eye(n), np.eye(m)[i], np.eye(n)[i + j], np.eye(r)[j])
     pairs = PAIRS[(n - 1) // 2]
-    points = [sign * p for p in pairs for sign in (1, -1)] + [0.0] * (n % 2 == 0)
+    points = [sign * p for p in pairs for sign in (1, -1)] + [0.0] * (1 - n % 2)
 
     def evaluate(k: int) -> Array:
         """The last point is infinity, where a polynomial is its leading coefficient."""
