@@ -10,107 +10,24 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-import lbref as lb
-from lbref import ops
-from lbref.backend import Spec, Twin
+from lbref.backend import Spec
 from lbref.ops import convolution as reference
 from lbref.ops.window import Axis, slide
 from tests.conftest import available
 
 pytest.importorskip("numba")
 from lbref_onednn import blocked, dense
-from lbref_onednn.affine import Affine
 from lbref_onednn.convolution import choice, cost, large, tiles, toom_cook, winograd
 from lbref_onednn.convolution.cropped import Crop
-from lbref_onednn.convolution.geometry import Geometry
 from lbref_onednn.machine_code import cpu_features
 from lbref_onednn.passes import BARE, Epilogue
 from lbref_onednn.primitive import Primitive
-
-ROLES = "forward", "adjoint", "gradient"
+from tests.onednn.passes import ROLES, assert_right, geometry, random_geometry
 
 
 @pytest.fixture(autouse=True)
 def needs_onednn():
     available("onednn")
-
-
-def geometry(x, filters, kernel, stride=1, padding=0, dilation=1, groups=1):
-    window = slide(x[2:], kernel, stride, padding, dilation)
-    return Geometry(x[0], x[1], filters, groups, window, np.dtype(np.float32))
-
-
-def guarded(spec, value=np.nan):
-    """A buffer, and a check that nothing was written on either side of it."""
-    memory = lb.get_backend("reference").allocate(spec.nbytes + 1024)
-    memory.fill(0xFF)  # NaN, so a read out of bounds shows too
-    array = spec.view(memory, 512)
-    if spec.dtype == np.float32:
-        array[...] = value
-    return array, lambda: (memory[:512] == 0xFF).all() and (memory[-512:] == 0xFF).all()
-
-
-def errors(shape, role, epilogue=BARE, training=True, mean=0, plans=None):
-    """(name, error as a share of the largest entry) of each algorithm."""
-    rng, checks = np.random.default_rng(0), []
-
-    def buffer(spec, random=True):
-        array, check = guarded(spec, mean + rng.standard_normal(spec.shape) if random else np.nan)
-        checks.append(check)
-        return array
-
-    x, kernel, dy = map(buffer, (shape.x, shape.kernel, shape.y))
-    kernel -= mean
-    function, operands, spec = {
-        "forward": (reference.convolve, (x, kernel), shape.y),
-        "adjoint": (reference.input_gradient, (dy, kernel), shape.x),
-        "gradient": (reference.kernel_gradient, (x, dy), shape.kernel),
-    }[role]
-    expected = function(*[a.astype(np.float64) for a in operands], shape.window, shape.groups)
-    bias = buffer(Spec(spec.shape[1:2], np.float32)) if epilogue.bias else None
-    addend = buffer(spec) if epilogue.add else None
-    expected += (bias.reshape(-1, *[1] * len(shape.window)) if epilogue.bias else 0) + (
-        addend if epilogue.add else 0
-    )
-    expected = np.maximum(expected, 0) if epilogue.relu else expected
-    found = []
-    for plan in plans or choice._candidates(shape, role, epilogue, training, winograd=True):
-        result, scratch = buffer(spec, False), buffer(plan.scratch, False)
-        if role == "gradient":
-            calls = plan.bind(x, dy, result, None, scratch)
-        else:
-            weights = buffer(plan.packed, False) if plan.packed else kernel
-            calls = plan.pack(weights, kernel) if plan.packed else []
-            calls += plan.bind(operands[0], weights, result, bias, addend, scratch)
-        for call in calls:
-            call()
-        found.append((plan.name, abs(result - expected).max() / (abs(expected).max() or 1)))
-    assert all(check() for check in checks), "something was written out of bounds"
-    return found
-
-
-def assert_right(shape, role, *arguments, **options):
-    found = errors(shape, role, *arguments, **options)
-    assert found
-    for name, error in found:
-        assert error < (winograd.ERROR_BOUND if "winograd" in name else 2e-6), (name, shape, role)
-    return [name for name, _ in found]
-
-
-def random_geometry(rng, channels=(1, 3, 16, 19)):
-    """Like the convolutions of a rank: thin inputs, and padding that is lopsided or wider than they are."""
-    rank, groups = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 2, 16])
-    kernel, stride, dilation = (
-        rng.choice(c, rank).tolist() for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
-    )
-    padding = rng.integers(0, 4, (rank, 2))
-    sizes = [
-        max((k - 1) * d + 1 - sum(p), 1) + rng.integers(24 // rank**2)
-        for k, d, p in zip(kernel, dilation, padding)
-    ]
-    c, f = (rng.choice(channels, 2) if groups < 16 else np.ones(2, int)) * groups
-    x = tuple(map(int, (rng.integers(1, 4), c, *sizes)))
-    return geometry(x, int(f), kernel, stride, padding.tolist(), dilation, int(groups))
 
 
 @pytest.mark.parametrize("r", range(1, 8))
@@ -317,100 +234,6 @@ def test_tiles_that_would_lose_too_much_precision_are_not_offered():
     shape = geometry((1, 64, 16, 16, 16), 64, 5, padding=2)
     assert tiles.cut(Axis(16, 16, 5, 1, 1, 2, 2), 4, False).error_growth ** 3 > choice.ERROR_GROWTH
     assert {cut.points for cuts in choice._tilings(shape, False) for cut in cuts} == {6}
-
-
-def label(x, filters, training=True, **options):
-    kernel = np.zeros((filters, x[1], *[3] * len(x[2:])), np.float32)
-    twin = Twin(ops.Convolution(padding=1), lb.get_backend("onednn", **options), training)
-    return twin.plan(np.zeros(x, np.float32), kernel).label
-
-
-def test_the_choice_shows_in_the_label_and_can_be_switched_off():
-    assert label((8, 64, 16, 16), 64) == "onednn:winograd 4x4"
-    assert label((1, 32, 16, 16, 16), 32) == "onednn:winograd 4x4x4"
-    assert "winograd" not in label((8, 64, 16, 16), 64, winograd=False)
-    assert label((8, 1, 16, 16), 8, training=False) == "onednn:unfolded"
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_linear_primitives_switches_off_every_compiled_product(training, rng):
-    hidden = lb.Input((3, 16, 16), name="image")
-    for filters, kernel, stride in (64, 3, 1), (64, 3, 1), (96, 1, 1), (64, 5, 3), (4, 3, 8), (8, 3, 1):
-        hidden = lb.Relu(lb.Convolution(hidden, filters, kernel, stride, kernel // 2))
-    scores = lb.FullyConnected(lb.Deconvolution(hidden, 8, 2, 2), 70)
-    batch = {"image": rng.standard_normal((32, 3, 16, 16), np.float32), "label": np.arange(32)}
-    loss = lb.SoftmaxCrossEntropy(scores, lb.Input((), dtype="int64", name="label"))
-
-    def passes(**options):
-        model = lb.Model(scores, loss, backend=lb.get_backend("onednn", **options))
-        assert lb.compare(model, batch, training=training).passed
-        kernels = [task.kernel for task in model.schedule(batch, training).tasks]
-        return {name for k in kernels if isinstance(k, Affine) for name in k.name.split("+")[0].split("/")}
-
-    assert len(passes() - {"direct", "matmul"}) >= 4
-    assert passes(linear_primitives=True, autotune=True) == {"direct", "matmul"}
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_linear_primitives_on_random_geometries(seed):
-    shape = random_geometry(np.random.default_rng(seed + 100))
-    backend = lb.get_backend("onednn", linear_primitives=True)
-    for role in ROLES:
-        epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else BARE
-        assert_right(shape, role, epilogue, plans=[choice.choose(shape, role, epilogue, True, backend)])
-
-
-def test_the_tile_does_not_depend_on_the_threads():
-    labels = set()
-    for threads in 1, 2, 7:
-        with threadpool_limits(threads):
-            labels.add(label((1, 128, 8, 8), 128, training=False))
-    assert len(labels) == 1
-
-
-def test_autotune_takes_the_algorithm_that_it_timed_as_the_fastest(monkeypatch, rng):
-    seconds, timed = choice._seconds, []
-
-    def rigged(plan, *arguments):
-        timed.append(seconds(plan, *arguments))
-        return plan.name != "unfolded"
-
-    monkeypatch.setattr(choice, "_seconds", rigged)
-    choice._fastest.cache_clear()
-    inputs = [rng.standard_normal(shape, np.float32) for shape in [(2, 32, 8, 8), (32, 32, 3, 3), (32,)]]
-    report = lb.compare(ops.Convolution(padding=1), *inputs, backend=lb.get_backend("onednn", autotune=True))
-    assert report.passed and report.kernel == "onednn:unfolded"
-    count = len(timed)
-    label((2, 32, 8, 8), 32, autotune=True)
-    label((2, 32, 8, 8), 32, autotune=True)
-    assert 6 < count <= len(timed) < 2 * count and min(timed) > 0
-    choice._fastest.cache_clear()
-
-
-def test_a_nan_stays_in_its_own_sample(rng):
-    x, kernel = (
-        rng.standard_normal((3, 32, 8, 8), np.float32),
-        rng.standard_normal((32, 32, 3, 3), np.float32),
-    )
-    x[1, 5, 7, 7] = np.nan
-    for options in {}, {"winograd": False}:
-        y, _ = Twin(ops.Convolution(padding=1), lb.get_backend("onednn", **options)).forward(x, kernel)
-        assert np.isnan(y).any(axis=(1, 2, 3)).tolist() == [False, True, False]
-
-
-def test_a_network_learns_the_same_with_winograd_as_without():
-    image = lb.Input((1, 8, 8), name="image")
-    hidden = image
-    for _ in range(2):
-        hidden = lb.Relu(lb.Convolution(hidden, 32, 3, padding=1))
-    net, (train, test) = lb.zoo.classifier(lb.FullyConnected(hidden, 10, name="scores")), lb.zoo.digits()
-    accuracies = []
-    for enabled in True, False:
-        model = net.model(backend=lb.get_backend("onednn", winograd=enabled))
-        model.fit(train, lb.SGD(0.03, momentum=0.9), epochs=5, batch_size=32, progress=False)
-        assert ("winograd" in str(model.describe())) == enabled
-        accuracies.append(np.mean(model.predict(test)["scores"].argmax(1) == test["label"]))
-    assert min(accuracies) > 0.95 and abs(accuracies[0] - accuracies[1]) < 0.01
 
 
 @pytest.mark.skipif("+avx2" not in cpu_features(), reason="the wide vectors are emulated on x86")

@@ -28,7 +28,8 @@ class RepeatedProduct(Product):
         self.inner, self.adjoint, self.name = inner, adjoint, f"repeated {inner.name}"
         self.workspace = Workspace(widened(shape).x, inner.scratch)
         self.scratch, self.accumulates = self.workspace.spec, inner.accumulates and not adjoint
-        self.packed, self.key = inner.packed, (type(inner), inner.key)
+        self.packed = inner.packed
+        self.key: Any = type(inner), inner.key
 
     def pack(self, packed: Array, weights: Array) -> list[Call]:
         return self.inner.pack(packed, weights)
