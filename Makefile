@@ -5,15 +5,19 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lab book lint
+.PHONY: demo test test-slow lab book lint
 
 demo: $(VENV)/.has-mpi
 	$(VENV)/bin/lbref demo
 
 # The test processes share the cores, so their idle threads must sleep rather than spin.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(VENV)/bin/pytest
+
 test: $(VENV)/.has-mpi $(VENV)/.has-test
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
-		$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile tests
+	$(PYTEST) --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow" tests
+
+test-slow: $(VENV)/.has-mpi $(VENV)/.has-test $(VENV)/.has-oracles
+	$(PYTEST) -m slow tests
 	$(VENV)/bin/pytest --nbval-lax --nbval-current-env notebooks
 
 lab: $(VENV)/.has-mpi $(VENV)/.has-lab
