@@ -128,6 +128,11 @@ def layer_record(network: Network, layer: Any, arrays: dict[str, Array]) -> dict
             )
         settings = {key: encode(value, arrays) for key, value in layer.settings().items()}
     own = None if network.uniform or layer.dtype is None else layer.dtype.name
+    strategy = layer.parallel_strategy
+    if strategy and callable(
+        strategy.pipeline_schedule
+    ):  # a file holds no code, and any order gives one result
+        strategy = dataclasses.replace(strategy, pipeline_schedule="1f1b")
     return {
         "name": name,
         "type": kind,
@@ -135,7 +140,7 @@ def layer_record(network: Network, layer: Any, arrays: dict[str, Array]) -> dict
         "settings": settings,
         "weights": [[own, network.keys[weight]] for own, weight in layer.weights.items()],
         "dtype": "int64" if isinstance(layer, Input) and layer.integer else own,
-        "parallel_strategy": encode(layer.parallel_strategy, arrays),
+        "parallel_strategy": encode(strategy, arrays),
     }
 
 

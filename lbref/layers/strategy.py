@@ -1,11 +1,15 @@
 """How a layer is to be split between ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from ..ops.base import require, require_count
 
 #: The axes of a grid of ranks, from the one whose ranks lie furthest apart to the nearest.
 AXES = ("sample", "depth", "height", "width", "channel", "filter")
+BEYOND_LBANN = ("zero_stage", "tensor_groups", "sequence_groups", "pipeline_groups", "pipeline_schedule")
+PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,6 +31,18 @@ class ParallelStrategy:
         they meet another, or until one has ``enable_subgraph`` and no tag.
     ``collective_join``
         A sum or concatenation collects all its parents in one exchange (LBANN's COLL), not in turn (PT2PT).
+
+    LBANN lacks the rest.
+
+    ``zero_stage``
+        Among the ranks that would hold copies of a weight, shard 1: its optimizer state, 2: its gradient too,
+        3: the weight too.
+    ``tensor_groups``
+        Megatron's split: attention by heads, pairs of matrices by columns and then rows, and the vocabulary.
+    ``sequence_groups``
+        Cut time, the first dim. Attention passes its keys and values round a ring.
+    ``pipeline_groups``, ``pipeline_schedule``
+        The number of stages, and their order of work: "gpipe", "1f1b", "interleaved" or a function.
     """
 
     sample_groups: int = 0
@@ -46,9 +62,14 @@ class ParallelStrategy:
     sub_branch_tag: int = 0
     sub_branch_resource_percentage: int = 0
     collective_join: bool = False
+    zero_stage: int = 0
+    tensor_groups: int = 0
+    sequence_groups: int = 0
+    pipeline_groups: int = 0
+    pipeline_schedule: str | Callable[..., Any] = "1f1b"
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        for field in (field for field in fields(self) if field.type in (bool, int)):
             value = getattr(self, field.name)
             if field.type is bool:
                 require(value in (False, True), f"{field.name} must be True or False, got {value!r}")
@@ -61,22 +82,39 @@ class ParallelStrategy:
         require(share <= 100, f"sub_branch_resource_percentage must be at most 100, got {share}")
         agree = not self.replications or self.sample_groups in (0, self.replications)
         require(agree, f"replications={self.replications} contradicts sample_groups={self.sample_groups}")
+        require(self.zero_stage <= 3, f"zero_stage must be 0, 1, 2 or 3, got {self.zero_stage}")
+        order = self.pipeline_schedule
+        require(
+            order in PIPELINE_SCHEDULES if isinstance(order, str) else callable(order),
+            f"pipeline_schedule must be a function or one of {PIPELINE_SCHEDULES}, got {order!r}",
+        )
 
     def groups(self, axis: str) -> int:
         return getattr(self, f"{axis}_groups") or 1
 
     def splits(self, axis: str) -> int:
-        return getattr(self, f"{axis}_splits") or self.groups(axis)
+        return getattr(self, f"{axis}_splits", 0) or self.groups(axis)
+
+    def given(self) -> dict[str, str]:
+        """The fields that are not at their defaults, as text that is the same in every process."""
+        values = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+        return {
+            name: getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)
+            for name, value in values.items()
+        }
 
     def __str__(self) -> str:
         """As LBANN prints it: groups/splits for each axis, then replications, tag, share and the switch."""
         letters = zip("NCDHWF", ("sample", "channel", "depth", "height", "width", "filter"))
         axes = [f"{a}: {getattr(self, f'{x}_groups')}/{getattr(self, f'{x}_splits')}" for a, x in letters]
         branch = f"T: {self.sub_branch_tag}, %: {self.sub_branch_resource_percentage}"
-        return f"{{{', '.join(axes)}, R: {self.replications}, {branch}, e: {int(self.enable_subgraph)}}}"
+        more = "".join(f", {name}: {value}" for name, value in self.given().items() if name in BEYOND_LBANN)
+        return (
+            f"{{{', '.join(axes)}, R: {self.replications}, {branch}, e: {int(self.enable_subgraph)}{more}}}"
+        )
 
     def __repr__(self) -> str:
-        return f"ParallelStrategy({', '.join(f'{k}={v}' for k, v in vars(self).items() if v)})"
+        return f"ParallelStrategy({', '.join(f'{k}={v}' for k, v in self.given().items())})"
 
 
 def with_layout(strategy: ParallelStrategy | None, data_layout: str) -> ParallelStrategy | None:

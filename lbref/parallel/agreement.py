@@ -57,6 +57,7 @@ def model_facts(layout: Layout, backend: str) -> dict[str, str]:
     facts = {
         "backend": backend,
         "loss": terms,
+        "parallel_strategy": repr(layout.default),
         "precision": (network.dtype.name, network.precision, network.int8),
     }
     return {name: str(fact) for name, fact in facts.items()} | {

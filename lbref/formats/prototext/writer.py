@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from ... import layers
 from ...layers import Layer, LayerTerm, Network, ParallelStrategy, Weight
 from ...layers.graph import blame
-from ...layers.strategy import AXES
+from ...layers.strategy import AXES, BEYOND_LBANN
 from ...ops import Array
 from ...ops.base import require
 from ...parallel.layout import layer_axes
@@ -210,3 +210,5 @@ def _place(proto: Any, strategy: ParallelStrategy | None, model: Any) -> None:
             model.subgraph_communication = "COLL"
         if strategy.sub_branch_resource_percentage:
             warnings.warn("LBANN's sub-grids are all of one size", stacklevel=1)
+        if lacking := [name for name in strategy.given() if name in BEYOND_LBANN]:
+            warnings.warn(f"LBANN has no {' or '.join(lacking)}, so the file leaves that out", stacklevel=1)
