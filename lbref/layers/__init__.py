@@ -2,6 +2,7 @@
 
 from .ancestors import ancestry
 from .arithmetic import Add, MatMul
+from .attention import MultiHeadAttention, ScaledDotProductAttention
 from .base import Dims, Layer, Part, Weight
 from .graph import Graph, Node, Place, Tensor
 from .initializers import (
@@ -107,6 +108,7 @@ __all__ = [
     "LogSoftmax",
     "MatMul",
     "MeanSquaredError",
+    "MultiHeadAttention",
     "Multiply",
     "Network",
     "Node",
@@ -119,6 +121,7 @@ __all__ = [
     "Relu",
     "Reshape",
     "Scale",
+    "ScaledDotProductAttention",
     "Sigmoid",
     "Slice",
     "Softmax",

@@ -2,6 +2,7 @@
 
 from .activations import Elu, Gelu, LeakyRelu, LogSoftmax, Relu, Sigmoid, Softmax, Tanh
 from .arithmetic import Add, Entrywise, Multiply, Scale, Sum
+from .attention import Attention, Rotary
 from .axes import Signature
 from .base import Array, Op, Shape
 from .calls import CheckedOp
@@ -46,6 +47,7 @@ __all__ = [
     "Add",
     "ArgMax",
     "Array",
+    "Attention",
     "BatchNormalization",
     "Broadcast",
     "Cast",
@@ -84,6 +86,7 @@ __all__ = [
     "Recurrent",
     "Relu",
     "Reshape",
+    "Rotary",
     "RunningAverage",
     "SGDUpdate",
     "Scale",

@@ -16,6 +16,7 @@ from .characters import (
 from .classifiers import classifier, digits_cnn, digits_gru, lenet5, vgg
 from .images import FASHION_CLASSES, digits, fashion_mnist
 from .resnet import load_torchvision, resnet18
+from .transformers import gpt
 from .volumes import balls, cosmoflow, fields, unet
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "encode",
     "fashion_mnist",
     "fields",
+    "gpt",
     "lenet5",
     "load_torchvision",
     "python_topics",

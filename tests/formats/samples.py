@@ -116,6 +116,13 @@ SAMPLES = COMMON | {
     "rnn": lambda: stack(lb.RNN, bidirectional=True, nonlinearity="relu"),
     "sequence_loss": lambda: sequence_scores(lb.SoftmaxCrossEntropy),
     "sequence_accuracy": lambda: sequence_scores(lb.Accuracy),
+    "self_attention": lambda: lb.MultiHeadAttention(
+        x(None, 4), 2, causal=True, lengths=integers(name="lengths"), rotary=True, dropout=0.25
+    ),
+    "cross_attention": lambda: lb.MultiHeadAttention(x(2, 6), 3, x(None, 4, name="memory"), has_bias=False),
+    "attention_alone": lambda: lb.ScaledDotProductAttention(
+        x(2, 4), x(3, 4, name="k"), x(3, 6, name="v"), 2, causal=True, bias=x(2, 1, 3, name="b"), scale=0.5
+    ),
     "applied": lambda: lb.Apply(lb.ops.LeakyRelu(0.5), x(3)),
 }
 

@@ -48,11 +48,13 @@ class ValueChecks:
         self.feeding = graph.pruned(indices).nodes
         read = {*indices, *[x for node in self.feeding for x in node.inputs]}
         self.inputs = {name: x for name, x in graph.inputs.items() if x in read}
+        self.counter = graph.counter
 
     def __call__(self, arrays: Mapping[str, Any], backend: Backend) -> None:
         if not self.checked:
             return
         values = {x: on_host(arrays[name], backend) for name, x in self.inputs.items()}
+        values[self.counter] = np.zeros(2, np.int64)  # any counter is valid
         evaluate(self.feeding, values)
         for node in self.checked:
             check_node(node, values.__getitem__)
