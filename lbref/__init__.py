@@ -67,7 +67,18 @@ from .layers import (
     WeightsLayer,
 )
 from .model import Model
-from .training import SGD, Adam, CosineDecay, StepDecay
+from .training import (
+    SGD,
+    AdaGrad,
+    Adam,
+    Alternate,
+    CosineDecay,
+    CustomOptimizer,
+    Groups,
+    Minimize,
+    RMSprop,
+    StepDecay,
+)
 
 __version__ = "0.1.0"
 

@@ -127,7 +127,7 @@ def _model(contents: Contents, keywords: Mapping[str, Any]) -> Model:
     }
     model = Model(network.outputs, **{**stored, "seed": contents.seed, **keywords})
     model.engine.state.step_count, model.engine.state.epoch_count = contents.step_count, contents.epoch_count
-    model.freeze(*[name for name in contents.frozen if name in model.layers])
+    model.freeze(*[name for name in contents.frozen if name in model.layers or name in model.weights])
     model.optimizer, model.metrics, model.skipped = contents.optimizer, contents.metrics, contents.skipped
     if contents.optimizer_state is not None:
         contents.optimizer.load_state(model, contents.optimizer_state)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .backend import Backend, get_backend
-from .layers import Layer, Network, ParallelStrategy, ancestry
+from .layers import Layer, Network, ParallelStrategy
 from .layers.base import as_strategy
 from .ops import Array
 from .ops.base import require, require_count
@@ -19,8 +19,10 @@ from .schedule.compile.request import check_shapes
 from .schedule.inspect.describe import boxes, describe, likely_shapes, profile
 from .schedule.inspect.stepper import stepper
 from .training import SGD, History, Optimizer, loop
+from .training.base import require_optimizer
 from .training.prediction import predict
-from .training.step import apply_gradients, require_optimizer, train_step, training_request
+from .training.selection import frozen_after
+from .training.step import apply_gradients, shown_request, train_step, training_request
 from .viz.graph import plot_graph
 from .viz.style import Table
 from .viz.widgets import Explorer
@@ -71,7 +73,7 @@ class Model:
         self.comm, self.parallel_strategy = comm, self._strategy(parallel_strategy)
         self._backend_given, self._reduce_gradients, made = backend, reduce_gradients, get_backend(backend)
         self.engine = Engine(network, made, self._place(made), int(seed), reuse_memory)
-        #: The optimizer that was in the file, if this model was loaded from one.
+        #: What ``fit``, ``train_step`` and ``save`` use if given none. A model from a file has the file's.
         self.optimizer: Optimizer | None = None
         #: From a prototext: its metrics, for ``fit`` and ``evaluate``, and what it held that was passed over.
         self.metrics: dict[str, Layer] = {}
@@ -147,11 +149,11 @@ class Model:
         return self.engine.state.frozen
 
     def freeze(self, *layers: Which | Iterable[Which]) -> None:
-        """Stop training these layers. A frozen batch norm uses its running statistics and keeps them."""
-        self.engine.state.frozen |= self._names(layers)
+        """Stop training these layers, or weights by key. A frozen batch norm uses its running statistics."""
+        self.engine.state.frozen = frozen_after(self.network, self.frozen, layers, freeze=True)
 
     def unfreeze(self, *layers: Which | Iterable[Which]) -> None:
-        self.engine.state.frozen -= self._names(layers)
+        self.engine.state.frozen = frozen_after(self.network, self.frozen, layers, freeze=False)
 
     def copy(self, **changes: Any) -> "Model":
         """An independent model with the same weights, step count and momentum.
@@ -162,11 +164,11 @@ class Model:
             ingredients = self._ingredients(changes)
         return _rebuild(*ingredients)
 
-    def save(self, path: Any, optimizer: Optimizer | None = None) -> None:
+    def save(self, path: Any, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> None:
         """Write a checkpoint, from which ``lb.load`` resumes exactly. Every rank must call it."""
         from .formats import checkpoint
 
-        checkpoint.save(self, path, optimizer)
+        checkpoint.save(self, path, self.optimizer if optimizer is None else optimizer or None)
 
     def _ingredients(self, changes: Mapping[str, Any]) -> tuple[Any, ...]:
         network, engine = self.network, self.engine
@@ -204,13 +206,13 @@ class Model:
         layers = self.network.outputs if outputs is None else self._layers(outputs)
         return predict(self.engine, layers, data, require_count("batch_size", batch_size))
 
-    def train_step(self, batch: Any, optimizer: Optimizer, outputs: Sequence[Which] | None = None) -> Any:
+    def train_step(self, batch: Any, optimizer: Any = None, outputs: Sequence[Which] | None = None) -> Any:
         """Forward, backward and update. Returns the loss; with ``outputs``, (loss, {name: array})."""
         engine, layers = self.engine, () if outputs is None else self._layers(outputs)
-        request = training_request(engine, layers, require_optimizer(optimizer))
-        arrays = engine.read(request, batch)
+        optimizer = require_optimizer(optimizer or self.optimizer)
         with engine.state.lock:
-            execution, loss = train_step(engine, request, arrays, optimizer)
+            request = training_request(engine, layers, optimizer)
+            execution, loss = train_step(engine, request, engine.read(request, batch), optimizer)
             if outputs is None:
                 return loss
             return loss, {self.network.name(layer): execution.result(layer) for layer in layers}
@@ -218,7 +220,7 @@ class Model:
     def fit(
         self,
         data: Any,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None = None,
         epochs: int = 1,
         batch_size: int = 32,
         *,
@@ -233,7 +235,10 @@ class Model:
         metrics: layers to average, their names, or "accuracy"; as a list or as {name: metric}.
         on_epoch: called with the epoch's number, from 0, and its figures. Returning False stops training.
         """
-        named, optimizer = loop.as_metrics(self.network, metrics), require_optimizer(optimizer)
+        named, optimizer = (
+            loop.as_metrics(self.network, metrics),
+            require_optimizer(optimizer or self.optimizer),
+        )
         return loop.fit(
             self.engine, data, optimizer, epochs, batch_size, validation, named, shuffle, on_epoch, progress
         )
@@ -267,16 +272,16 @@ class Model:
     def schedule(self, batch: Any = None, training: bool | None = None, optimizer: Any = None) -> Schedule:
         """What ``train_step`` or ``predict`` replays for a batch; by default, for one like the last.
 
-        With an ``optimizer``, SGD or Adam, the steps of its update follow.
+        With an ``optimizer``, the steps of its update follow.
         """
-        engine, request = self.engine, self._request(training)
+        engine, request = self.engine, self._request(training, optimizer)
         with engine.state.lock:
             arrays = None if batch is None else engine.read(request, batch)
             shapes = (
                 likely_shapes(engine, request) if arrays is None else {k: x.shape for k, x in arrays.items()}
             )
             schedule = engine.schedule(request, shapes)
-            return schedule.then(optimizer.schedule(engine, schedule.trainable)) if optimizer else schedule
+            return optimizer.extend(engine, schedule) if optimizer else schedule
 
     def describe(self, batch: Any = None, training: bool | None = None) -> Table:
         """Each layer with its dims and the kernels behind it, as text that Jupyter shows as a table."""
@@ -367,17 +372,10 @@ class Model:
             return Workload.of(self.engine, self._backend_given, request, optimizer, batch), size
 
     def _request(self, training: bool | None, optimizer: Optimizer | None = None) -> Request:
-        if (self.network.terms and not self.network.int8) if training is None else training:
-            trained = set(ancestry(self.network.loss_layers))
-            others = tuple(layer for layer in self.network.outputs if layer not in trained)
-            return training_request(self.engine, others, optimizer)
-        return Request(self.network.outputs)
+        return shown_request(self.engine, training, optimizer)
 
     def _layers(self, which: Any) -> tuple[Layer, ...]:
         return tuple(map(self.network.layer, [which] if isinstance(which, Which) else which))
-
-    def _names(self, groups: Iterable[Any]) -> set[str]:
-        return {self.network.name(layer) for group in groups for layer in self._layers(group)}
 
     def __repr__(self) -> str:
         outputs = ", ".join(map(self.network.name, self.network.outputs))

@@ -28,6 +28,7 @@ CLASSES = {
     "Parameter": "WeightsLayer(dims)",
     "Sequential": "Model(last), where each layer was given its parent",
     "Module": "Model(outputs, loss=loss)",
+    "Adagrad": "AdaGrad(learn_rate)",
     "AdamW": "Adam(learn_rate, adamw_weight_decay=0.01)",
     "cat": "Concatenation(a, b, axis=0) for dim=1, since axis does not count the batch",
 }
@@ -43,6 +44,7 @@ KEYWORDS = {
     "normalized_shape": "start_dim=-len(normalized_shape)",
     "proj_size": "projection_size",
     "lr": "learn_rate",
+    "alpha": "decay_rate",
     "betas": "beta1 and beta2",
 }
 INFERRED = {"in_channels", "in_features", "num_features", "input_size"}

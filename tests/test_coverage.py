@@ -81,7 +81,7 @@ FEATURES = {
                 "AdamUpdate ArgMax Broadcast CarryNaNs CategoricalAccuracy ChannelwiseScaleBias "
                 "CrossEntropy Dropout Elu Embedding EntrywiseScaleBias LogSoftmax MeanSquaredError Moments "
                 "CorrectVariance NegativeLogLikelihood Objective Quantize RunningAverage SGDUpdate "
-                "SoftmaxCrossEntropy SquaredNorm"
+                "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate"
             )
         },
     ),

@@ -16,7 +16,8 @@ from ..layers import L2WeightRegularization, LayerTerm, Network, Part
 from ..layers.graph import blame
 from ..ops import Array
 from ..ops.base import require, require_count
-from ..training.step import require_optimizer
+from ..training import Alternate
+from ..training.base import require_optimizer
 from .contents import Contents, reading, weight_of
 from .disk import PathLike, regular_file, write_once
 from .records import Decoder, encode, layer_record, rebuild_layers
@@ -28,7 +29,8 @@ def save(model: Any, path: PathLike, optimizer: Any = None) -> None:
     """Every rank must call it."""
     engine, network, arrays = model.engine, model.network, dict[str, Array]()
     with blame("optimizer"):
-        settings = optimizer and encode(require_optimizer(optimizer), arrays)
+        optimizer = Alternate(optimizer) if isinstance(optimizer, list | tuple) else optimizer
+        settings = optimizer and encode(require_optimizer(optimizer), arrays, network)
     with engine.state.lock:
         description = {
             "dtype": network.dtype.name,
@@ -84,7 +86,7 @@ def read(path: PathLike, classes: Iterable[Any] = ()) -> Contents:
         description, decode = json.loads(text), Decoder(arrays, classes)
         untrained = set(description["untrained"])
         weights = {key: weight_of(x, key not in untrained) for key, x in _under("weights/", arrays).items()}
-        made = rebuild_layers(description["layers"], weights, decode)
+        made = decode.layers = rebuild_layers(description["layers"], weights, decode)
         outputs = [made[name] for name in description["outputs"]]
         terms = [
             LayerTerm(made[term["layer"]], term["scale"])

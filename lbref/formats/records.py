@@ -7,16 +7,19 @@ stored, so a new default cannot change what a file means. A test pins the names 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 
 from .. import layers, ops, training
 from ..layers import Input, Layer, Network, Weight
 from ..layers.graph import blame
+from ..layers.losses import Term
 from ..ops import Array
 from ..ops.base import require
 from ..training.kfac import KFAC
+from ..training.selection import own_layer
 
 #: The layers that ``lbref.layers`` exports, without their base classes.
 LAYERS: dict[str, type[layers.Layer]] = {
@@ -29,35 +32,48 @@ LAYERS: dict[str, type[layers.Layer]] = {
 TYPES: dict[str, Any] = {
     prefix + kind.__name__: kind
     for prefix, kinds in {
-        "": [*vars(training).values(), KFAC, layers.ParallelStrategy],
+        "": [*vars(training).values(), KFAC, layers.ParallelStrategy, *get_args(Term)],
         "ops.": vars(ops).values(),
     }.items()
     for kind in kinds
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind is not training.CustomOptimizer
 }
 _NAMES = {kind: name for name, kind in TYPES.items()}
 
 
-def encode(value: Any, arrays: dict[str, Array]) -> Any:
-    """A setting as JSON. A tuple is an array, and whatever JSON lacks is an object that says what it is."""
+def encode(value: Any, arrays: dict[str, Array], network: Any = None, seen: list[int] | None = None) -> Any:
+    """A setting as JSON. A tuple is an array, and whatever JSON lacks is an object that says what it is.
+
+    An optimizer's settings may name layers of ``network``, and optimizers whose ids have been ``seen``.
+    """
+    seen = [] if seen is None else seen
+    inner = partial(encode, arrays=arrays, network=network, seen=seen)
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (tuple, range):
-        return [encode(item, arrays) for item in value]
+        return list(map(inner, value))
     if type(value) is list:
-        return {"list": encode(tuple(value), arrays)}
+        return {"list": inner(tuple(value))}
     if type(value) is dict:
-        return {"dict": encode(tuple(value.items()), arrays)}
+        return {"dict": inner(tuple(value.items()))}
     if isinstance(value, np.dtype):
         return {"dtype": value.name}
     if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
         arrays[name := f"settings/{len(arrays)}"] = value
         return {"array": name}
+    if network and isinstance(value, Layer):
+        return {"layer": network.name(own_layer(network, value))}
+    if isinstance(value, type) and value is LAYERS.get(value.__name__):
+        return {"layer_type": value.__name__}
+    if id(value) in seen:
+        return {"optimizer": seen.index(id(value))}
     tag, fields = _describe(value)
-    return tag | {"settings": {name: encode(item, arrays) for name, item in fields.items()}}
+    record = tag | {"settings": {name: inner(item) for name, item in fields.items()}}
+    seen += [id(value)] * isinstance(value, training.Optimizer)
+    return record
 
 
 def _describe(value: Any) -> tuple[dict[str, str], Mapping[str, Any]]:
@@ -83,6 +99,9 @@ class Decoder:
     def __init__(self, arrays: Mapping[str, Array], classes: Iterable[Any]) -> None:
         kinds = [given if isinstance(given, type) else type(given) for given in classes]
         self.arrays, self.classes = arrays, {kind.__name__: kind for kind in kinds}
+        #: What has been made so far, for later settings to refer to.
+        self.layers: dict[Any, Any] = {}
+        self.optimizers: list[training.Optimizer] = []
 
     def __call__(self, value: Any) -> Any:
         match value:
@@ -98,14 +117,24 @@ class Decoder:
                 return np.dtype(name)
             case {"array": name}:
                 return self.arrays[name]
+            case {"layer": name}:
+                return self.layers[name]
+            case {"layer_type": name}:
+                return LAYERS[name]
+            case {"optimizer": number}:
+                return self.optimizers[number]
             case {"type": name, "settings": settings}:
                 require(name in TYPES, f"{name!r} is unknown to this release of lbref")
-                return TYPES[name](**self.settings(settings))
+                return self._noted(TYPES[name](**self.settings(settings)))
             case {"class": name, "settings": settings}:
                 require(name in self.classes, f"it uses your class {name}: call load(path, ops=[{name}])")
-                return _instance(self.classes[name], self.settings(settings))
+                return self._noted(_instance(self.classes[name], self.settings(settings)))
         require(not isinstance(value, dict), f"{value} is not a setting")
         return value
+
+    def _noted(self, made: Any) -> Any:
+        self.optimizers += [made] * isinstance(made, training.Optimizer)
+        return made
 
     def settings(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self(value) for name, value in record.items()}

@@ -12,7 +12,7 @@ from ..ops.base import as_tuple, require
 from .ancestors import ancestry
 from .base import Layer, Lowering, Part
 from .graph import Graph, Node, Tensor, blame
-from .losses import LayerTerm
+from .losses import LayerTerm, Term
 from .network import Network
 from .sources import Input
 
@@ -21,17 +21,21 @@ def lower(
     network: Network,
     shapes: Mapping[str, Shape],
     results: Sequence[Layer],
-    objective: bool = False,
+    objective: bool | Sequence[Term] = False,
     training: bool = False,
     frozen: Collection[str] = (),
 ) -> Graph:
-    """The graph that computes ``results``, and the objective if asked, from inputs of these shapes."""
+    """The graph that computes ``results``, and the objective if asked, from inputs of these shapes.
+
+    ``objective`` gives its terms. True stands for the network's own.
+    """
+    terms = network.terms if objective is True else objective or ()
     graph = Graph()
     for key, weight in network.weights.items():
         graph.weights[key] = Tensor(key, weight.shape, network.dtype_of(network.owners[key][0]))
     batch = next(iter(shapes.values()), (1,))[0]
     outputs: dict[Any, tuple[Any, ...]] = {None: (None,)}
-    for layer in ancestry([*results, *(network.loss_layers if objective else ())]):
+    for layer in ancestry([*results, *[term.layer for term in terms if isinstance(term, LayerTerm)]]):
         name = network.name(layer)
         if isinstance(layer, Input):
             graph.inputs[name] = Tensor(
@@ -48,7 +52,9 @@ def lower(
                 )
     graph.results = {layer: outputs[layer][0] for layer in results}
     if objective:
-        graph.objective = _objective(network, graph, {layer: y[0] for layer, y in outputs.items()}, batch)
+        graph.objective = _objective(
+            network, graph, terms, {layer: y[0] for layer, y in outputs.items()}, batch
+        )
     return with_precision(graph.pruned(), network.precision)
 
 
@@ -86,9 +92,11 @@ def _lowering(
     return emit
 
 
-def _objective(network: Network, graph: Graph, outputs: Mapping[Layer, Tensor], batch: int) -> Tensor:
+def _objective(
+    network: Network, graph: Graph, loss: Sequence[Term], outputs: Mapping[Layer, Tensor], batch: int
+) -> Tensor:
     terms = []
-    for term in network.terms:
+    for term in loss:
         if isinstance(term, LayerTerm):
             terms.append((term.scale / max(batch, 1), outputs[term.layer]))
         else:

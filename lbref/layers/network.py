@@ -106,13 +106,17 @@ class Network:
         return None if self.uniform else self.owners[key][0].backend
 
     def trainable(self, frozen: Iterable[str] = ()) -> tuple[str, ...]:
-        """The keys that an optimizer updates while the layers named in ``frozen`` are frozen."""
+        """The keys that an optimizer updates while the layers and weights in ``frozen`` are frozen."""
         held = self.held(frozen)
         return tuple(key for key, weight in self.weights.items() if weight.trainable and key not in held)
 
     def held(self, frozen: Iterable[str]) -> set[str]:
-        """The keys of the weights of these layers."""
-        return {self.keys[weight] for name in frozen for weight in self.layers[name].weights.values()}
+        """The keys of the weights that these names of layers, or keys, stand for."""
+        names = set(frozen)
+        own = {
+            self.keys[w] for name in names & self.layers.keys() for w in self.layers[name].weights.values()
+        }
+        return own | (names & self.weights.keys())
 
     def penalized(self, term: L2WeightRegularization) -> list[str]:
         keys = list(self.trainable() if term.weights is None else term.weights)

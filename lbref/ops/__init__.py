@@ -37,12 +37,13 @@ from .transform import (
     StopGradient,
     Transpose,
 )
-from .updates import AdamUpdate, SGDUpdate
+from .updates import AdaGradUpdate, AdamUpdate, RMSpropUpdate, SGDUpdate
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AdaGradUpdate",
     "AdamUpdate",
     "Add",
     "ArgMax",
@@ -83,6 +84,7 @@ __all__ = [
     "Objective",
     "Op",
     "Pooling",
+    "RMSpropUpdate",
     "Recurrent",
     "Relu",
     "Reshape",

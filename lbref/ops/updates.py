@@ -20,7 +20,7 @@ class Update(CheckedOp):
     differentiable = False
 
     def declare_axes(self, *shapes: Any) -> Signature:
-        return Signature("..., R, ..., ..., ... -> ..., ..., ...", whole="R")
+        return Signature("..., R, ..., ..., ..., ... -> ..., ..., ..., ...", whole="R")
 
     def output_shapes(self, gradient: Shape, rates: Shape, *updated: Shape | None) -> tuple[Shape, ...]:
         require_shape("rates", rates, (4,))
@@ -75,3 +75,61 @@ class AdamUpdate(Update):
         eps = self.eps / np.sqrt(square_correction) if self.eps_before_correction else self.eps
         direction = mean / mean_correction / (np.sqrt(square / square_correction) + eps)
         return (weight - learn_rate * (direction + self.adamw_weight_decay * weight), mean, square), None
+
+
+@dataclass(frozen=True)
+class RMSpropUpdate(Update):
+    """weight -= learn_rate * gradient / (sqrt(square) + eps), where square averages gradient^2.
+
+    With ``velocity``, that step has momentum. With ``mean`` too it is centered: it divides by the deviation.
+    """
+
+    decay_rate: float = 0.99
+    eps: float = 1e-8
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def output_shapes(self, gradient: Shape, rates: Shape, *updated: Shape | None) -> tuple[Shape, ...]:
+        shapes = super().output_shapes(gradient, rates, *updated)
+        require(None not in updated[: len(shapes)], "a mean needs a velocity beside it")
+        return shapes
+
+    @checked
+    def forward(
+        self,
+        gradient: Array,
+        rates: Array,
+        weight: Array,
+        square: Array,
+        velocity: Array | None = None,
+        mean: Array | None = None,
+    ) -> tuple[tuple[Array, ...], None]:
+        learn_rate, clip = rates[0], rates[1]
+        gradient = clip * gradient + self.weight_decay * weight
+        variance = square = self.decay_rate * square + (1 - self.decay_rate) * gradient**2
+        if mean is not None:
+            mean = self.decay_rate * mean + (1 - self.decay_rate) * gradient
+            variance = np.maximum(square - mean**2, 0)  # rounding can take it below 0
+        direction = gradient / (np.sqrt(variance) + self.eps)
+        if velocity is not None:
+            direction = velocity = self.momentum * velocity + direction
+        state = [x for x in (square, velocity, mean) if x is not None]
+        return (weight - learn_rate * direction, *state), None
+
+
+@dataclass(frozen=True)
+class AdaGradUpdate(Update):
+    """square += gradient^2;  weight -= learn_rate * gradient / (sqrt(initial + square) + eps)."""
+
+    eps: float = 1e-10
+    initial: float = 0.0
+    weight_decay: float = 0.0
+
+    @checked
+    def forward(
+        self, gradient: Array, rates: Array, weight: Array, square: Array
+    ) -> tuple[tuple[Array, ...], None]:
+        learn_rate, clip = rates[0], rates[1]
+        gradient = clip * gradient + self.weight_decay * weight
+        square = square + gradient**2
+        return (weight - learn_rate * gradient / (np.sqrt(self.initial + square) + self.eps), square), None

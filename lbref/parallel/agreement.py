@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..layers import Layer, LayerTerm
+from ..layers import Layer, LayerTerm, Network
 from ..ops.calls import Adopted, is_ours
 from ..ranks.comm import Communicator, MismatchError
 from ..ranks.comm.errors import name_ranks, ranks_by_text
@@ -51,12 +51,15 @@ def digest(x: Any) -> str:
     return f"{x.dtype} with digest {hasher.hexdigest()}"
 
 
+def loss_facts(network: Network, terms: Any) -> list[Any]:
+    return [(network.name(t.layer), t.scale) if isinstance(t, LayerTerm) else t for t in terms]
+
+
 def model_facts(layout: Layout, backend: str) -> dict[str, str]:
     network = layout.network
-    terms = [(network.name(t.layer), t.scale) if isinstance(t, LayerTerm) else t for t in network.terms]
     facts = {
         "backend": backend,
-        "loss": terms,
+        "loss": loss_facts(network, network.terms),
         "parallel_strategy": repr(layout.default),
         "precision": (network.dtype.name, network.precision, network.int8),
     }

@@ -13,7 +13,7 @@ from ..ops import Array, Shape
 from ..ranks.comm import Communicator, Plan
 from ..schedule import Placement, Request
 from . import kernels
-from .agreement import digest, mismatch, model_facts
+from .agreement import digest, loss_facts, mismatch, model_facts
 from .data import Local, Shuffled
 from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
@@ -105,12 +105,14 @@ class Distributed(Placement):
     ) -> None:
         """Planned messages carry no shapes, so this also keeps a rank from reading one as another."""
         call = {"seed": state.seed, "steps so far": state.step_count, "epochs so far": state.epoch_count}
+        call["frozen"] = sorted((task if isinstance(task, Request) and task.training else state).frozen)
         if isinstance(task, Request):
+            call["loss"] = task.terms and loss_facts(self.layout.network, task.terms)
             call["results"] = [self.layout.network.name(layer) for layer in task.results], task.objective
             task = "forward" if task.study else "training" if task.training else "inference"
         batch = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())
         facts: dict[str, Mapping[str, Any]] = {
-            "call": {"task": f"{task} on {batch}", **call, "frozen": sorted(state.frozen)},
+            "call": {"task": f"{task} on {batch}", **call},
             "optimizer": optimizer.settings(state) if optimizer else {},
             "batch": {name: digest(x) for name, x in arrays.items()},
         }

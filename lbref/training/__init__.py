@@ -1,7 +1,23 @@
 """Optimizers, learn rates and the training loop."""
 
+from .base import Optimizer
+from .composite import Alternate, Groups, Minimize
+from .first_order import CustomOptimizer
 from .learn_rates import CosineDecay, StepDecay
 from .loop import History
-from .optimizers import SGD, Adam, Optimizer
+from .optimizers import SGD, AdaGrad, Adam, RMSprop
 
-__all__ = ["SGD", "Adam", "CosineDecay", "History", "Optimizer", "StepDecay"]
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "Alternate",
+    "CosineDecay",
+    "CustomOptimizer",
+    "Groups",
+    "History",
+    "Minimize",
+    "Optimizer",
+    "RMSprop",
+    "StepDecay",
+]

@@ -1,5 +1,6 @@
 """Epochs, and scoring a data set."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import Any
@@ -11,7 +12,7 @@ from ..ops import Array
 from ..ops.base import require, require_count
 from ..schedule import Engine, Execution, Request
 from ..schedule.compile.request import sample_count
-from .optimizers import Optimizer
+from .base import Optimizer
 from .step import train_step, training_request
 
 
@@ -67,30 +68,26 @@ def as_metrics(network: Network, given: Any) -> dict[str, Layer]:
 class Averages:
     """The loss and the metrics, averaged over samples rather than over batches of unequal size."""
 
-    def __init__(self, metrics: Mapping[str, Layer]) -> None:
-        self.metrics, self.samples = metrics, 0
-        self.sums: dict[str, float] = {}
+    def __init__(self, network: Network, metrics: Mapping[str, Layer]) -> None:
+        self.network, self.metrics = network, metrics
+        self.sums: Counter[str] = Counter()
+        self.samples: Counter[str] = Counter()
 
     def add(self, execution: Execution, samples: int, loss: float | None = None) -> None:
-        graph, whole = execution.graph, execution.schedule.lowered
-        terms = (
-            {"loss": execution.term(graph.objective) * samples} if graph.objective and loss is None else {}
-        )
+        """``loss`` is given if the ranks have added it up already."""
+        graph, whole, request = execution.graph, execution.schedule.lowered, execution.schedule.request
+        own = " + ".join(map(self.network.name, request.loss_layers(self.network))) if request.terms else ""
+        sums = {} if loss is None else {own or "loss": loss * samples}
+        terms = {"loss": execution.term(graph.objective) * samples} if request.objective and not sums else {}
         for name, layer in self.metrics.items():
-            terms.setdefault(
-                name, execution.term(graph.results[layer]) / prod(whole.results[layer].shape[1:])
-            )
-        known = {} if loss is None else {"loss": loss * samples}
-        sums = (
-            known
-            | dict(zip(terms, execution.placement.totals(list(terms.values())) if terms else ()))
-            | known
-        )
-        self.sums = {name: self.sums.get(name, 0) + value for name, value in sums.items()}
-        self.samples += samples
+            if name not in sums | terms:
+                terms[name] = execution.term(graph.results[layer]) / prod(whole.results[layer].shape[1:])
+        sums |= zip(terms, execution.placement.totals(list(terms.values())) if terms else ())
+        self.sums.update(sums)
+        self.samples.update(dict.fromkeys(sums, samples))
 
     def result(self) -> dict[str, float]:
-        return {name: value / self.samples for name, value in self.sums.items()}
+        return {name: value / self.samples[name] for name, value in self.sums.items()}
 
 
 def read_data_set(engine: Engine, request: Request, data: Any) -> dict[str, Any]:
@@ -111,7 +108,7 @@ def evaluation(
     arrays = read_data_set(engine, request, data)
 
     def evaluate() -> dict[str, float]:
-        averages = Averages(metrics)
+        averages = Averages(engine.network, metrics)
         for batch in batches(engine, arrays, batch_size):
             with engine.state.lock:
                 averages.add(engine.execute(request, batch), sample_count(batch))
@@ -135,8 +132,12 @@ def fit(
     from tqdm.auto import tqdm
 
     results = tuple(metrics.values())
-    arrays = read_data_set(engine, training_request(engine, results, optimizer), data)
-    validate = dict if validation is None else evaluation(engine, validation, metrics, batch_size)
+    turns = [training_request(engine, results, turn) for turn in optimizer.turns()]
+    arrays = {name: x for turn in turns for name, x in read_data_set(engine, turn, data).items()}
+    own = {
+        engine.network.name(x): x for turn in turns if turn.terms for x in turn.loss_layers(engine.network)
+    }
+    validate = dict if validation is None else evaluation(engine, validation, own | dict(metrics), batch_size)
     count, history = sample_count(arrays), History()
     steps = require_count("epochs", epochs, least=0) * -(-count // require_count("batch_size", batch_size))
     with tqdm(total=steps, unit="step", disable=not progress or engine.placement.rank > 0) as bar:
@@ -151,11 +152,16 @@ def fit(
             engine.placement.agree(
                 f"fit with batch_size={batch_size} and shuffle={bool(shuffle)}", arrays, engine.state
             )
-            averages = Averages(metrics)
+            averages = Averages(engine.network, metrics)
             for batch in batches(engine, arrays, batch_size, order):
                 with engine.state.lock:
                     request = training_request(engine, results, optimizer)
-                    execution, loss = train_step(engine, request, batch, optimizer)
+                    execution, loss = train_step(
+                        engine,
+                        request,
+                        batch if not turns[1:] else {k: batch[k] for k in request.inputs(engine.network)},
+                        optimizer,
+                    )
                     averages.add(execution, sample_count(batch), loss)
                 bar.update()
             engine.state.epoch_count += 1

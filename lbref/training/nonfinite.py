@@ -38,8 +38,9 @@ def require_finite_step(engine: Engine, execution: Execution, arrays: Mapping[st
     if isfinite(loss) and all(map(isfinite, squares(engine, keys).values())):
         return
     with np.errstate(all="ignore"):
-        run = Run(engine, arrays, network.loss_layers).forward()
-        if origin := _origin(run, network.loss_layers):
+        request = execution.schedule.request
+        run = Run(engine, arrays, request).forward()
+        if origin := _origin(run, request.loss_layers(network)):
             raise origin
         for frame in run.steps() if isfinite(loss) else ():
             gradients = frame.weight_gradients | {

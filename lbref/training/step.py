@@ -7,25 +7,31 @@ from typing import Any
 import numpy as np
 
 from ..backend import Call
-from ..layers import Layer
+from ..layers import Layer, ancestry
 from ..ops.base import require
 from ..schedule import Engine, Execution, Gradients, Request, Weights
 from ..schedule.compile.request import sample_count
 from ..schedule.runtime.signals import Uninterrupted
+from .base import Optimizer
 from .nonfinite import gradient_norm, require_finite, require_finite_step
-from .optimizers import Optimizer
-
-
-def require_optimizer(optimizer: Any) -> Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected an optimizer such as lb.SGD(learn_rate=0.01), got {optimizer!r}")
-    return optimizer
 
 
 def training_request(engine: Engine, results: tuple[Layer, ...], optimizer: Any = None) -> Request:
-    require(engine.network.terms, "training needs a model that was given a loss=")
-    taps = optimizer.taps(engine) if optimizer else ()
-    return Request(results, True, True, (None,), engine.state.frozen, False, taps)
+    request = Request(results, True, True, (None,), engine.state.frozen)
+    request = optimizer.amend(engine, request) if optimizer else request
+    require(request.loss(engine.network), "training needs a model that was given a loss=, or lb.Minimize")
+    return request
+
+
+def shown_request(engine: Engine, training: bool | None, optimizer: Any = None) -> Request:
+    """What ``describe`` and its like show: by default a training step, if the model can take one."""
+    network, step = engine.network, Request((), objective=True)
+    step = optimizer.amend(engine, step) if optimizer else step
+    if not ((step.loss(network) and not network.int8) if training is None else training):
+        return Request(network.outputs)
+    trained = set(ancestry(step.loss_layers(network)))
+    others = () if step.terms else tuple(layer for layer in network.outputs if layer not in trained)
+    return training_request(engine, others, optimizer)
 
 
 def train_step(
@@ -47,9 +53,10 @@ def train_step(
 
 def apply_gradients(engine: Engine, gradients: Gradients, optimizer: Optimizer) -> None:
     network, state, weights = engine.network, engine.state, Weights(engine)
+    frozen = optimizer.amend(engine, Request((), frozen=state.frozen)).frozen
     held = network.held(state.frozen)
     arrays, running = weights.checked(gradients.weights), weights.checked(gradients.running or {})
-    arrays = {key: arrays[key] for key in network.trainable(state.frozen) if key in arrays}
+    arrays = {key: arrays[key] for key in network.trainable(frozen) if key in arrays}
     running = {key: value for key, value in running.items() if key not in held}
     if gradients.running is None:
         behind = [name for name, x in network.layers.items() if x.sketch.updates and name not in state.frozen]

@@ -257,6 +257,8 @@ def test_every_op_has_an_oracle():
         "RunningAverage",
         "SGDUpdate",
         "AdamUpdate",
+        "AdaGradUpdate",
+        "RMSpropUpdate",
         "InBFloat16",
         "Quantize",
         "CarryNaNs",

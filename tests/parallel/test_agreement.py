@@ -73,7 +73,7 @@ def test_weights_that_only_one_rank_loads_again(strategy):
     [
         (lambda r: lb.SGD(0.1 * (r + 1)), "learn_rate.*rank 1: 0.2"),
         (lambda r: lb.SGD(clip_norm=r or None), "clip_norm"),
-        (lambda r: lb.Adam(beta2=0.9 + r / 20), "beta2=0.95"),
+        (lambda r: lb.Adam(beta2=0.9 + r / 20), "beta2.*rank 1: 0.95"),
         (lambda r: lb.KFAC(lb.SGD(), damping=r + 1.0), "damping"),
     ],
 )

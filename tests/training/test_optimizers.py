@@ -22,6 +22,22 @@ PAIRS = {
         "AdamW",
         {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.2},
     ),
+    "rmsprop": (lambda: lb.RMSprop(eps=1e-2), "RMSprop", {"eps": 1e-2}),
+    "rmsprop, momentum": (
+        lambda: lb.RMSprop(0.003, 0.9, 1e-2, 0.5, weight_decay=0.1),
+        "RMSprop",
+        {"lr": 0.003, "alpha": 0.9, "eps": 1e-2, "momentum": 0.5, "weight_decay": 0.1},
+    ),
+    "rmsprop, centered": (
+        lambda: lb.RMSprop(0.003, 0.7, 1e-2, centered=True),
+        "RMSprop",
+        {"lr": 0.003, "alpha": 0.7, "eps": 1e-2, "centered": True},
+    ),
+    "adagrad": (
+        lambda: lb.AdaGrad(0.05, 1e-3, 0.1, weight_decay=0.1),
+        "Adagrad",
+        {"lr": 0.05, "eps": 1e-3, "initial_accumulator_value": 0.1, "weight_decay": 0.1},
+    ),
 }
 
 

@@ -36,6 +36,37 @@ ADAM = Loop(
     """,
 )
 
+RMSPROP = Loop(
+    "rmsprop",
+    """
+    const T learn_rate = rates[0], clip = rates[1];
+    const T w = weight[i], g = clip * gradient[i] + weight_decay * w;
+    T variance = decay_rate * square[i] + rest * g * g;
+    next_square[i] = variance;
+    if (mean) {
+        const T m = decay_rate * mean[i] + rest * g;
+        variance = variance < m * m ? T(0) : variance - m * m;
+        next_mean[i] = m;
+    }
+    T direction = g / (sqrt(variance) + eps);
+    if (velocity) {
+        direction += momentum * velocity[i];
+        next_velocity[i] = direction;
+    }
+    next_weight[i] = w - learn_rate * direction;
+    """,
+)
+
+ADAGRAD = Loop(
+    "adagrad",
+    """
+    const T learn_rate = rates[0], clip = rates[1];
+    const T w = weight[i], g = clip * gradient[i] + weight_decay * w, s = square[i] + g * g;
+    next_weight[i] = w - learn_rate * g / (sqrt(initial + s) + eps);
+    next_square[i] = s;
+    """,
+)
+
 
 class Update(GpuKernel):
     loop: ClassVar[Loop]
@@ -73,3 +104,20 @@ class AdamUpdate(Update):
     def settings(self) -> dict[str, Any]:
         # Subtracted here, in float64: in float32, 1 - 0.999 has only four correct digits.
         return super().settings() | {"rest1": 1 - float(self.op.beta1), "rest2": 1 - float(self.op.beta2)}
+
+
+@twins.of(ops.RMSpropUpdate)
+class RMSpropUpdate(Update):
+    name = "rmsprop"
+    loop = RMSPROP
+    updated = ("weight", "square", "velocity", "mean")
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"rest": 1 - float(self.op.decay_rate)}
+
+
+@twins.of(ops.AdaGradUpdate)
+class AdaGradUpdate(Update):
+    name = "adagrad"
+    loop = ADAGRAD
+    updated = ("weight", "square")

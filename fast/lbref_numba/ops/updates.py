@@ -49,6 +49,50 @@ def adam(gradient: Any, weight: Any, mean: Any, square: Any, rates: Any, setting
     return weight - learn_rate * (direction + adamw_weight_decay * weight), mean, square
 
 
+@helper
+def normalized(gradient: Any, weight: Any, square: Any, mean: Any, rates: Any, settings: Any) -> Any:
+    """RMSprop's direction, with the next square and mean."""
+    decay, rest, eps, _, weight_decay, centered = settings
+    gradient = rates[1] * gradient + weight_decay * weight
+    square = flushed(decay * square + rest * (gradient * gradient))
+    mean = flushed(decay * mean + rest * gradient)
+    variance = square - mean * mean if centered else square
+    return gradient / (np.sqrt(where(variance < 0, 0, variance)) + eps), square, mean
+
+
+@helper
+def rmsprop(gradient: Any, weight: Any, square: Any, rates: Any, settings: Any) -> Any:
+    direction, square, _ = normalized(gradient, weight, square, square, rates, settings)
+    return weight - rates[0] * direction, square
+
+
+@helper
+def rmsprop_with_momentum(
+    gradient: Any, weight: Any, square: Any, velocity: Any, rates: Any, settings: Any
+) -> Any:
+    weight, square, velocity, _ = centered_rmsprop(
+        gradient, weight, square, velocity, square, rates, settings
+    )
+    return weight, square, velocity
+
+
+@helper
+def centered_rmsprop(
+    gradient: Any, weight: Any, square: Any, velocity: Any, mean: Any, rates: Any, settings: Any
+) -> Any:
+    direction, square, mean = normalized(gradient, weight, square, mean, rates, settings)
+    velocity = flushed(settings[3] * velocity + direction)
+    return weight - rates[0] * velocity, square, velocity, mean
+
+
+@helper
+def adagrad(gradient: Any, weight: Any, square: Any, rates: Any, settings: Any) -> Any:
+    (learn_rate, clip, _, _), (eps, initial, weight_decay) = rates, settings
+    gradient = clip * gradient + weight_decay * weight
+    square = square + gradient * gradient
+    return weight - learn_rate * gradient / (np.sqrt(initial + square) + eps), square
+
+
 class Update(LoopKernel):
     def plan(self) -> None:
         self.lay_out(self.inputs[2].order, [0, *range(2, len(self.inputs))], range(len(self.outputs)))
@@ -80,3 +124,18 @@ class AdamUpdate(Update):
             op.adamw_weight_decay,
         )
         return self.sweep(adam, buffers, *map(float, numbers), bool(op.eps_before_correction))
+
+
+@twins.of(ops.RMSpropUpdate)
+class RMSpropUpdate(Update):
+    def forward(self, buffers: Buffers) -> list[Call]:
+        op, formula = self.op, (rmsprop, rmsprop_with_momentum, centered_rmsprop)[len(self.outputs) - 2]
+        numbers = op.decay_rate, 1 - op.decay_rate, op.eps, op.momentum, op.weight_decay
+        return self.sweep(formula, buffers, *map(float, numbers), formula is centered_rmsprop)
+
+
+@twins.of(ops.AdaGradUpdate)
+class AdaGradUpdate(Update):
+    def forward(self, buffers: Buffers) -> list[Call]:
+        op = self.op
+        return self.sweep(adagrad, buffers, float(op.eps), float(op.initial), float(op.weight_decay))

@@ -165,7 +165,7 @@ class Search:
     def __init__(self, costs: CostModel, work: Workload) -> None:
         self.costs, network = costs, work.network
         request = work.request
-        needed = ancestry([*request.results, *(network.loss_layers if request.objective else ())])
+        needed = ancestry([*request.results, *request.loss_layers(network)])
         lowered = lower_request(network, request._replace(results=tuple(needed)), work.shapes)
         self.shapes = {network.name(layer): y.shape for layer, y in lowered.results.items()}
         self.network, self.passes = network, 2 if request.seeds else 1

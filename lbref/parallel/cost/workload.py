@@ -89,8 +89,8 @@ def flops(schedule: Schedule, step: Step) -> int:
 
 
 def copies(request: Request, optimizer: Any) -> tuple[int, int]:
-    """How many arrays go with each weight: its gradient, and the optimizer's. K-FAC wraps an optimizer."""
-    return (1, len(getattr(optimizer, "optimizer", optimizer).moments())) if request.seeds else (0, 0)
+    """How many arrays go with each weight: its gradient, and the optimizer's."""
+    return (1, len(optimizer.moments())) if request.seeds else (0, 0)
 
 
 def memory(engine: Engine, schedule: Schedule, optimizer: Any) -> Memory:

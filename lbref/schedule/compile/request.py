@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...layers import Input, Layer, Network, UnknownName, ancestry
+from ...layers import Input, Layer, LayerTerm, Network, UnknownName, ancestry
 from ...layers.base import format_dims
+from ...layers.losses import Term
 from ...ops import Shape
 from ...ops.base import require
 
@@ -19,15 +20,25 @@ class Request(NamedTuple):
     training: bool = False
     #: Where backward starts: some of the results, or None for the objective. Without any, it does not run.
     seeds: tuple[Layer | None, ...] = ()
+    #: The names of layers, and the keys of single weights.
     frozen: frozenset[str] = frozenset()
     #: Whether to find the gradients of the inputs too, and keep the error signal of every result.
     study: bool = False
     #: Ops of these types stay unfused, and their inputs, outputs and outputs' error signals are kept.
     taps: tuple[type, ...] = ()
+    #: The terms of the objective, if they are not the network's own.
+    terms: tuple[Term, ...] | None = None
+
+    def loss(self, network: Network) -> tuple[Term, ...]:
+        return (self.terms or network.terms) if self.objective else ()
+
+    def loss_layers(self, network: Network) -> tuple[Layer, ...]:
+        return tuple(term.layer for term in self.loss(network) if isinstance(term, LayerTerm))
 
     def inputs(self, network: Network) -> dict[str, Input]:
-        layers = ancestry([*self.results, *(network.loss_layers if self.objective else ())])
+        layers = ancestry([*self.results, *self.loss_layers(network)])
         inputs = [layer for layer in layers if isinstance(layer, Input)]
+        inputs = inputs or list(network.inputs.values())[: bool(self.terms)]  # for the number of samples
         named = {network.name(layer): layer for layer in inputs}
         require(len(named) == len(inputs), "a metric reads an Input that has the name of another one")
         return named

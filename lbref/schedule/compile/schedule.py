@@ -74,7 +74,7 @@ class Schedule:
 
 def lower_request(network: Network, request: Request, shapes: Mapping[str, Shape]) -> Graph:
     check_shapes(request.inputs(network), shapes)
-    return lower(network, shapes, request.results, request.objective, request.training, request.frozen)
+    return lower(network, shapes, request.results, request.loss(network), request.training, request.frozen)
 
 
 def compile_request(

@@ -41,17 +41,19 @@ class Run:
     outputs: dict[str, Array]
     loss: float | None
 
-    def __init__(self, engine: Engine, batch: Any, outputs: tuple[Layer, ...] | None = None) -> None:
+    def __init__(self, engine: Engine, batch: Any, step: Request | None = None) -> None:
         """Load the batch. ``forward`` or ``steps`` then runs it.
 
-        With ``outputs``, only what they depend on is run, and the batch is one that the engine has read.
+        With ``step``, only what its loss depends on is run, and the batch is one that the engine has read.
         """
         network, state = engine.network, engine.state
         self.engine, self.network, self._counter = engine, network, state.counter
-        seeds = (None,) if network.terms else network.outputs
+        terms, outputs = (step.loss(network), step.loss_layers(network)) if step else (network.terms, ())
+        seeds, frozen = (None,) if terms else network.outputs, (step or state).frozen
         self._outputs, layers = outputs or network.outputs, ancestry(outputs) if outputs else network.names
-        request = Request(tuple(layers), bool(network.terms), True, seeds, state.frozen, True)
-        arrays = batch if outputs else engine.read(request, batch)
+        self._terms = terms
+        request = Request(tuple(layers), bool(terms), True, seeds, frozen, True, terms=step and step.terms)
+        arrays = batch if step else engine.read(request, batch)
         with state.lock:
             self._first = engine.borrow(engine.checked_schedule(request, arrays), state.store)
         self._first.load(arrays, self._counter)
@@ -91,7 +93,7 @@ class Run:
 
     def steps(self, error_signals: Any = None) -> Iterator[Frame]:
         """Run again, pausing after each layer's forward pass and then after each one's backward pass."""
-        seeds = self._seeds(error_signals) if self.network.terms or error_signals is not None else {}
+        seeds = self._seeds(error_signals) if self._terms or error_signals is not None else {}
         execution = self._execution(seeds) if seeds else self._first
         self._fresh = None
         inputs = map(self.network.layers.__getitem__, execution.graph.inputs)
@@ -156,9 +158,7 @@ class Run:
 
     def _seeds(self, error_signals: Any) -> dict[Layer | None, Any]:
         if error_signals is None:
-            require(
-                self.network.terms, "this model has no loss: give error signals, as in backward({name: dy})"
-            )
+            require(self._terms, "this model has no loss: give error signals, as in backward({name: dy})")
             return {None: None}
         if not isinstance(error_signals, Mapping):
             require(len(self.network.outputs) == 1, "with several outputs, give error signals as {name: dy}")

@@ -13,9 +13,11 @@ from ...ops import Array
 from ...ops.base import require, require_count
 from ...parallel import Communicator
 from ...parallel.placement import Distributed
-from ...schedule import Engine, Execution, TrainingState
+from ...schedule import Engine, Execution, Request, TrainingState
+from ..base import Optimizer, require_between
+from ..composite import Groups
+from ..first_order import FirstOrder
 from ..nonfinite import gradient_norm
-from ..optimizers import Entrywise, Optimizer, require_between
 from .blocks import TAPS, tapped_uses
 from .coverage import choose_blocks, warn_of_plain_gradients
 from .curvature import Curvature
@@ -35,7 +37,7 @@ class KFAC(Optimizer):
     max_factor_size: so do matrices with more rows or columns than this, after a warning.
     """
 
-    optimizer: Entrywise
+    optimizer: FirstOrder | Groups
     _: KW_ONLY
     damping: float = 5e-4
     kronecker_decay: float = 0.99
@@ -46,7 +48,7 @@ class KFAC(Optimizer):
     max_factor_size: int = 5000
 
     def __post_init__(self) -> None:
-        if not isinstance(self.optimizer, Entrywise):
+        if not isinstance(self.optimizer, FirstOrder | Groups):
             raise TypeError(f"K-FAC wraps an optimizer such as lb.SGD(0.05), got {self.optimizer!r}")
         require_between("damping", self.damping)
         require_between("kronecker_decay", self.kronecker_decay, below=1)
@@ -55,8 +57,12 @@ class KFAC(Optimizer):
         require(self.kl_clip is None or self.kl_clip > 0, f"kl_clip must be above 0, got {self.kl_clip}")
         self.disable_layers = _names(self.disable_layers)
 
-    def taps(self, engine: Engine) -> tuple[type, ...]:
-        return () if self._curvature(engine).steps % self.factor_interval else TAPS
+    def amend(self, engine: Engine, request: Request) -> Request:
+        taps = () if self._curvature(engine).steps % self.factor_interval else TAPS
+        return self.optimizer.amend(engine, request._replace(taps=taps))
+
+    def moments(self) -> tuple[str, ...]:
+        return self.optimizer.moments()
 
     def prepare(
         self, engine: Engine, keys: tuple[str, ...], norm: float, execution: Execution | None
@@ -120,9 +126,10 @@ class KFAC(Optimizer):
                 natural |= dict(zip(block, precondition(inverses, gradients)))
                 squares += [float(np.vdot(natural[key], gradient)) for key, gradient in zip(block, gradients)]
                 _require_finite(squares[-len(block) :], f"{block[0]}: its gradient is not finite")
-        # Momentum applies a gradient again and again, 1 / (1 - momentum) times in all.
-        reach = self.optimizer.next_rate(engine) / (1 - getattr(self.optimizer, "momentum", 0))
-        move = reach**2 * abs(math.fsum(squares))
+        terms: dict[float, list[float]] = {}  # by how far the weight's optimizer moves it
+        for key, square in zip(natural, squares):
+            terms.setdefault(self.optimizer.reach(engine, key), []).append(square)
+        move = abs(sum(reach**2 * math.fsum(own) for reach, own in terms.items()))
         scale = math.sqrt(self.kl_clip / move) if self.kl_clip and move > self.kl_clip else 1
         for key, gradient in natural.items():
             backend.upload(store[key], scale * gradient)
