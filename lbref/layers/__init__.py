@@ -5,6 +5,7 @@ from .arithmetic import Add, MatMul
 from .attention import MultiHeadAttention, ScaledDotProductAttention
 from .base import Dims, Layer, Part, Weight
 from .graph import Graph, Node, Place, Tensor
+from .indexing import Argmax, Argmin, Gather, InTopK, OneHot, Positions, Scatter, TopK
 from .initializers import (
     ConstantInitializer,
     GlorotNormalInitializer,
@@ -42,8 +43,10 @@ from .losses import (
 from .lower import lower
 from .network import Network, UnknownName
 from .recurrent import GRU, LSTM, RNN, Recurrent
+from .reductions import BatchwiseReduceSum, CumulativeSum, MiniBatchIndex, MiniBatchSize, Reduction
+from .resampling import Pad, Resize, Take, Tessellate, Unpooling, Upsample
+from .shapes import Concatenation, Reshape, Slice, Transpose
 from .simple import (
-    Concatenation,
     Dropout,
     Elu,
     Gelu,
@@ -53,15 +56,12 @@ from .simple import (
     Multiply,
     Pooling,
     Relu,
-    Reshape,
     Scale,
     Sigmoid,
-    Slice,
     Softmax,
     StopGradient,
     Sum,
     Tanh,
-    Transpose,
 )
 from .sources import Constant, Input, WeightsLayer
 from .strategy import ParallelStrategy
@@ -73,7 +73,10 @@ __all__ = [
     "Accuracy",
     "Add",
     "Apply",
+    "Argmax",
+    "Argmin",
     "BatchNormalization",
+    "BatchwiseReduceSum",
     "CategoricalAccuracy",
     "ChannelwiseFullyConnected",
     "ChannelwiseScaleBias",
@@ -82,6 +85,7 @@ __all__ = [
     "ConstantInitializer",
     "Convolution",
     "CrossEntropy",
+    "CumulativeSum",
     "Deconvolution",
     "Dims",
     "Dropout",
@@ -89,6 +93,7 @@ __all__ = [
     "Embedding",
     "EntrywiseScaleBias",
     "FullyConnected",
+    "Gather",
     "Gelu",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
@@ -96,6 +101,7 @@ __all__ = [
     "HeNormalInitializer",
     "HeUniformInitializer",
     "Identity",
+    "InTopK",
     "Initializer",
     "Input",
     "L2WeightRegularization",
@@ -108,31 +114,44 @@ __all__ = [
     "LogSoftmax",
     "MatMul",
     "MeanSquaredError",
+    "MiniBatchIndex",
+    "MiniBatchSize",
     "MultiHeadAttention",
     "Multiply",
     "Network",
     "Node",
     "NormalInitializer",
+    "OneHot",
+    "Pad",
     "ParallelStrategy",
     "Part",
     "Place",
     "Pooling",
+    "Positions",
     "Recurrent",
+    "Reduction",
     "Relu",
     "Reshape",
+    "Resize",
     "Scale",
     "ScaledDotProductAttention",
+    "Scatter",
     "Sigmoid",
     "Slice",
     "Softmax",
     "SoftmaxCrossEntropy",
     "StopGradient",
     "Sum",
+    "Take",
     "Tanh",
     "Tensor",
+    "Tessellate",
+    "TopK",
     "Transpose",
     "UniformInitializer",
     "UnknownName",
+    "Unpooling",
+    "Upsample",
     "ValueInitializer",
     "Weight",
     "WeightsLayer",

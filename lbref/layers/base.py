@@ -257,6 +257,14 @@ class Layer:
 
         return MatMul(self, other)
 
+    def __getitem__(self, index: Any) -> "Layer":
+        from .shapes import subscript
+
+        return subscript(self, index)
+
+    #: Python would otherwise iterate by indexing.
+    __iter__ = None
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name + ' ' if self.name else ''}{format_dims(self.dims)}>"
 

@@ -9,6 +9,7 @@ from .calls import CheckedOp
 from .chain import Chain
 from .convolution import Convolution, Deconvolution
 from .dropout import Dropout, DropoutMask
+from .indexing import Arange, Gather, Resample, Scatter, TopK
 from .layer_norm import LayerNorm
 from .linear import ChannelwiseFullyConnected, Embedding, FullyConnected, MatMul
 from .losses import (
@@ -24,6 +25,7 @@ from .losses import (
 from .normalization import BatchNormalization, CorrectVariance, Moments, Normalize, RunningAverage
 from .pooling import Pooling
 from .recurrent import GRU, LSTM, RNN
+from .reductions import BatchSum, CumulativeSum, Reduce
 from .scale_bias import ChannelwiseScaleBias, EntrywiseScaleBias
 from .scan import Recurrent
 from .transform import (
@@ -46,10 +48,12 @@ __all__ = [
     "AdaGradUpdate",
     "AdamUpdate",
     "Add",
+    "Arange",
     "ArgMax",
     "Array",
     "Attention",
     "BatchNormalization",
+    "BatchSum",
     "Broadcast",
     "Cast",
     "CategoricalAccuracy",
@@ -62,6 +66,7 @@ __all__ = [
     "Convolution",
     "CorrectVariance",
     "CrossEntropy",
+    "CumulativeSum",
     "Deconvolution",
     "Dropout",
     "DropoutMask",
@@ -70,6 +75,7 @@ __all__ = [
     "Entrywise",
     "EntrywiseScaleBias",
     "FullyConnected",
+    "Gather",
     "Gelu",
     "Identity",
     "LayerNorm",
@@ -86,12 +92,15 @@ __all__ = [
     "Pooling",
     "RMSpropUpdate",
     "Recurrent",
+    "Reduce",
     "Relu",
+    "Resample",
     "Reshape",
     "Rotary",
     "RunningAverage",
     "SGDUpdate",
     "Scale",
+    "Scatter",
     "Shape",
     "Sigmoid",
     "Signature",
@@ -102,5 +111,6 @@ __all__ = [
     "StopGradient",
     "Sum",
     "Tanh",
+    "TopK",
     "Transpose",
 ]

@@ -17,6 +17,7 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from .base import Op, Range, Shape, require, require_count
+from .tables import Table
 from .window import Window
 
 TERM = re.compile(r"[A-Za-z]|\.\.\.|\((?:[A-Za-z]|\.\.\.)+\)")
@@ -46,6 +47,8 @@ class Signature:
     transposed: bool = False
     #: For an op that only adds up its inputs: a letter, and the index along it at which each one lands.
     offsets: tuple[str, tuple[int, ...]] | None = None
+    #: For a letter along which the first input is resampled: the table that says which inputs are read.
+    reads: Mapping[str, Table] = field(default_factory=dict)
     #: The letters of each matrix product and the positions of its factors, where the text cannot show them.
     products: Mapping[str, tuple[int, ...]] | None = None
 
@@ -70,7 +73,9 @@ class Signature:
             sizes = {letter: 1 for own in groups for letter in "".join(own)} | sizes
             named += [(own, tuple(prod(map(sizes.__getitem__, group)) for group in own)) for own in groups]
         operands = iter([Operand.of(groups, shape, sizes) for groups, shape in named])
-        given = tuple(None if x is None else next(operands) for x in inputs)
+        given: Any = tuple(None if x is None else next(operands) for x in inputs)
+        if self.reads:
+            given = (given[0]._replace(tables=tuple(self.reads.items())), *given[1:])
         whole, mean = (frozenset(x.replace("...", UNNAMED[:spare])) for x in (self.whole, self.mean))
         axes = Axes(self, given, tuple(operands), sizes, whole, mean)
         for letter, reach in self.halo.items():
@@ -82,7 +87,7 @@ class Signature:
 
     def _sizes(self, named: Sequence[tuple[list[str], Shape]]) -> dict[str, int]:
         """The size of each letter. Where an op resizes an axis, that is its size in the output."""
-        sizes, resized = dict(self.sizes), {*(self.offsets[0] if self.offsets else "")}
+        sizes, resized = dict(self.sizes), {*self.reads, *(self.offsets[0] if self.offsets else "")}
         resized.update(named[0][0][len(named[0][0]) - len(self.window) :] if self.window else ())
         axes = [(group, size) for groups, shape in named for group, size in zip(groups, shape)]
         for group, size in sorted(axes, key=lambda axis: len(axis[0])):
@@ -125,6 +130,8 @@ class Operand(NamedTuple):
     units: Shape
     #: The letters that are not the first of their parentheses, and so do not stand for contiguous blocks.
     minor: frozenset[str]
+    #: The letters along which its part is what a range of outputs reads, each with its table.
+    tables: tuple[tuple[str, Table], ...] = ()
 
     @classmethod
     def of(cls, groups: list[str], shape: Shape, sizes: Mapping[str, int]) -> "Operand":
@@ -137,6 +144,7 @@ class Operand(NamedTuple):
 
     def box(self, ranges: Mapping[str, Range]) -> tuple[Range, ...]:
         """Its part for some ranges of some letters."""
+        ranges = {**ranges, **{x: table.reach(ranges[x]) for x, table in self.tables if x in ranges}}
         return tuple(
             (ranges[letter][0] * unit, ranges[letter][1] * unit) if letter in ranges else (0, size)
             for letter, unit, size in zip(self.along, self.units, self.shape)

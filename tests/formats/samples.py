@@ -102,6 +102,58 @@ SAMPLES = COMMON | {
         y for v, m in [(x(3), x(2, 3, 3, name="m"))] for y in (v @ m, m @ v, v @ v, m @ x(3, 2, name="b"))
     ],
     "float_indices": lambda: lb.Apply(lb.ops.Cast("int64"), lb.Scale(x(3), 4)),
+    "reductions": lambda: [
+        lb.Reduction(a, mode, axes, keepdims)
+        for a in [x(2, None, 3)]
+        for mode, axes, keepdims in zip(
+            ("sum", "mean", "max", "min", "product"), (None, (1, 2), 1, (0, -1), -1), (0, 1, 0, 1, 0)
+        )
+    ],
+    "running_sums": lambda: [
+        lb.CumulativeSum(x(None, 3), 1, True, True),
+        lb.CumulativeSum(integers(None, name="a")),
+    ],
+    "ranks": lambda: [
+        y
+        for a in [x(3, 4)]
+        for y in (lb.Argmax(a, None), lb.Argmin(a, 1, True), lb.TopK(a, 2, 1, False), lb.InTopK(a, 5, None))
+    ],
+    "picks": lambda: [
+        y
+        for a, rows, entries in [(x(3, 4), integers(2, name="rows"), integers(3, 4, name="entries"))]
+        for y in (
+            lb.Gather(a, rows),
+            lb.Gather(a, entries, 1),
+            lb.Gather(a, entries, 1, elementwise=True),
+            lb.Gather(a, rows[:, 0], -1),
+            lb.Scatter(a, entries, 2, 0, True, "zero"),
+            lb.OneHot(rows, 3),
+            lb.Take(a, [[3, -1], [0, 1]], 1),
+        )
+    ],
+    "positions": lambda: lb.Positions(x(2, None), 1, start=2),
+    "pads": lambda: [
+        lb.Pad(a, [(2, -1), 1], m, 0.5) for a in [x(2, None, 3)] for m in ("constant", "reflect", "wrap")
+    ],
+    "tiles": lambda: [
+        y
+        for a, b in [(x(1, 3), x(None, 7, name="b"))]
+        for y in (lb.Tessellate(a, (2, 4, 5)), lb.Tessellate(a, like=b), lb.Tessellate(b, repeats=(2, 1)))
+    ],
+    "resizes": lambda: [
+        y
+        for a in [x(2, None, 4)]
+        for y in (
+            lb.Upsample(a),
+            lb.Upsample(a, (2, 1.5), "bilinear", True),
+            lb.Resize(a, (3, 7), mode="linear"),
+        )
+    ],
+    "unpooling": lambda: lb.Unpooling(lb.Tanh(lb.Pooling(a := x(2, 5, 4), "max", 3, 2, 1)), a, 3, 2, 1),
+    "subscripts": lambda: [
+        y for a in [x(None, None, 4)] for y in (a[..., ::-2], a[:, None, :, 1:, 0], a[:, -1])
+    ],
+    "over_the_batch": lambda: [lb.BatchwiseReduceSum(x(2, 3)), lb.MiniBatchSize(), lb.MiniBatchIndex()],
     "last_step": lambda: lb.Slice(x(None, 3), 0, -1),
     "time_major": lambda: lb.Identity(lb.GRU(x(None, 3, batch_axis=1), 2), batch_axis=1),
     "integers": lambda: [
