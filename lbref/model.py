@@ -14,7 +14,18 @@ from .layers import Layer, Network, ParallelStrategy
 from .layers.base import as_strategy
 from .ops import Array
 from .ops.base import require, require_count
-from .schedule import Engine, Frame, Gradients, MemoryPlan, Placement, Request, Run, Schedule, Weights
+from .schedule import (
+    Engine,
+    Frame,
+    Gradients,
+    MemoryOptions,
+    MemoryPlan,
+    Placement,
+    Request,
+    Run,
+    Schedule,
+    Weights,
+)
 from .schedule.compile.request import check_shapes
 from .schedule.inspect.describe import boxes, describe, likely_shapes, profile
 from .schedule.inspect.stepper import stepper
@@ -45,6 +56,9 @@ class Model:
     comm, parallel_strategy: this rank's communicator, and how to split the layers that have no strategy.
         {layer: ParallelStrategy} gives some layers strategies, in place of their own.
     reduce_gradients: ``f(comm, {key: gradient}) -> {key: sum}`` replaces the allreduce of each bucket.
+    micro_batches: a training step takes its samples in so many turns, for less memory and the same result.
+    micro_batch_statistics: True lets a batch norm normalize each micro-batch by its own statistics.
+    recompute: True keeps only some activations for backward, and computes the others again.
     reuse_memory: False gives every tensor memory of its own.
     uniform: True ignores the dtypes and backends that single layers were given.
 
@@ -65,6 +79,9 @@ class Model:
         comm: Any = None,
         parallel_strategy: Any = None,
         reduce_gradients: Callable[..., Mapping[str, Array]] | None = None,
+        micro_batches: int = 1,
+        micro_batch_statistics: bool = False,
+        recompute: bool = False,
         reuse_memory: bool = True,
         uniform: bool = False,
     ) -> None:
@@ -72,7 +89,9 @@ class Model:
         require(require_count("seed", seed, least=0) < 2**63, f"seed must be below 2**63, got {seed}")
         self.comm, self.parallel_strategy = comm, self._strategy(parallel_strategy)
         self._backend_given, self._reduce_gradients, made = backend, reduce_gradients, get_backend(backend)
-        self.engine = Engine(network, made, self._place(made), int(seed), reuse_memory)
+        count = require_count("micro_batches", micro_batches)
+        options = MemoryOptions(reuse_memory, count, micro_batch_statistics, recompute)
+        self.engine = Engine(network, made, self._place(made, options), int(seed), options)
         #: What ``fit``, ``train_step`` and ``save`` use if given none. A model from a file has the file's.
         self.optimizer: Optimizer | None = None
         #: From a prototext: its metrics, for ``fit`` and ``evaluate``, and what it held that was passed over.
@@ -90,13 +109,15 @@ class Model:
             return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
         return as_strategy(given)
 
-    def _place(self, backend: Backend) -> Placement:
+    def _place(self, backend: Backend, options: MemoryOptions) -> Placement:
         if self.comm is None:
             require(self.parallel_strategy is None, "parallel_strategy needs comm=, a rank's communicator")
             return Placement()
         from .parallel import place
 
-        return place(self.network, self.comm, self.parallel_strategy, backend, self._reduce_gradients)
+        return place(
+            self.network, self.comm, self.parallel_strategy, backend, self._reduce_gradients, options
+        )
 
     # What it is
 
@@ -184,7 +205,7 @@ class Model:
             "comm": self.comm,
             "parallel_strategy": None if changes.get("comm", self.comm) is None else self.parallel_strategy,
             "reduce_gradients": self._reduce_gradients,
-            "reuse_memory": engine.target.reuse_memory,
+            **engine.target.options._asdict(),
             "uniform": network.uniform,
         }
         state, same = engine.state, changes.keys().isdisjoint(("outputs", "loss", "weights"))

@@ -14,7 +14,7 @@ from lbref.backend.movement import MOVERS
 from lbref.formats import onnx, prototext, records
 from lbref.layers import Graph, Network, Tensor
 from lbref.ops import int8
-from lbref.parallel.trial import contradictions
+from lbref.schedule.compile.trial import contradictions
 from lbref.verify import select
 from lbref_onednn import native
 from tests.conftest import available

@@ -86,6 +86,8 @@ class Kernel:
     in_place = False
     #: The inputs whose gradient backward can add to what the buffer holds. The schedule adds the others.
     accumulates: Collection[int] = ()
+    #: Whether other ranks take part, so that no rank may repeat it alone.
+    communicates = False
 
     def __init__(self, problem: Problem, backend: "Backend") -> None:
         self.problem, self.op, self.backend = problem, problem.op, backend

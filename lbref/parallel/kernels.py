@@ -102,6 +102,7 @@ class Exchange(Kernel):
     """``Redistribute``: pack and start, then wait and unpack."""
 
     name = "exchange"
+    communicates = True
 
     def __init__(self, problem: Problem, backend: Backend, comm: Communicator) -> None:
         super().__init__(problem, backend)

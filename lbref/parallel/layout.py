@@ -9,10 +9,10 @@ from ..layers.graph import blame
 from ..layers.strategy import AXES
 from ..ops.axes import UNNAMED
 from ..ops.base import require
+from ..schedule.compile.trial import require_true_axes
 from .grid import FEATURES, Grid, grid_axes, letters_cut
 from .partition import Partition
 from .split import Split
-from .trial import require_true_axes
 
 
 def _letters(layer: Layer, node: Node) -> dict[str, str]:

@@ -11,20 +11,27 @@ from ..backend import Backend, Kernel, Problem, Spec
 from ..layers import Graph, Network, Tensor
 from ..ops import Array, Shape
 from ..ranks.comm import Communicator, Plan
-from ..schedule import Placement, Request
+from ..schedule import MemoryOptions, Placement, Request
 from . import kernels
 from .agreement import digest, loss_facts, mismatch, model_facts
 from .data import Local, Shuffled
 from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
-from .partition import Partition
+from .partition import Partition, region, shift
 
 #: How many numbers each rank sends in a poll. All polls are alike, so ranks that are out of step can tell.
 BALLOT = 4
 
 
-def place(network: Network, comm: Communicator, strategy: Any, backend: Backend, reduction: Any) -> Placement:
+def place(
+    network: Network,
+    comm: Communicator,
+    strategy: Any,
+    backend: Backend,
+    reduction: Any,
+    options: MemoryOptions,
+) -> Placement:
     if not isinstance(comm, Communicator):
         raise TypeError(
             f"comm must come from lb.Cluster, lb.simulate or lb.world(), got {type(comm).__name__}"
@@ -32,7 +39,11 @@ def place(network: Network, comm: Communicator, strategy: Any, backend: Backend,
     if not (reduction is None or callable(reduction)):
         raise TypeError(f"reduce_gradients must be a function of (comm, gradients), got {reduction!r}")
     layout = Layout.of(network, comm.size, strategy)  # which checks the strategies, even for one rank
-    return Distributed(layout, comm.rank, comm, backend.name, reduction) if comm.size > 1 else Placement()
+    return (
+        Distributed(layout, comm.rank, comm, backend.name, reduction, options.micro_batches)
+        if comm.size > 1
+        else Placement()
+    )
 
 
 class Distributed(Placement):
@@ -45,9 +56,10 @@ class Distributed(Placement):
         comm: Any = None,
         backend: str = "",
         reduction: Reduction | None = None,
+        micro_batches: int = 1,
     ) -> None:
         self.layout, self.rank, self.size, self.comm = layout, rank, layout.size, comm
-        self.backend, self.reduction = backend, reduction
+        self.backend, self.reduction, self.micro_batches = backend, reduction, micro_batches
         #: What the user has put into the training state, and a digest of that and of the model.
         self._assigned: dict[str, str] = {}
         self._standing: str | None = None
@@ -98,7 +110,8 @@ class Distributed(Placement):
 
     @cached_property
     def _model(self) -> dict[str, str]:
-        return model_facts(self.layout, self.backend) | {"reduce_gradients": str(bool(self.reduction))}
+        own = {"reduce_gradients": str(bool(self.reduction)), "micro_batches": str(self.micro_batches)}
+        return model_facts(self.layout, self.backend) | own
 
     def agree(
         self, task: Request | str, arrays: Mapping[str, Any], state: Any, optimizer: Any = None
@@ -126,7 +139,12 @@ class Distributed(Placement):
     # Arrays
 
     def box(self, name: str, shape: Shape) -> tuple[slice, ...]:
-        return self.layout.grids[name].activation(shape).region(self.rank)[:-1]
+        grid = self.layout.grids[name]
+        if self.micro_batches == 1:
+            return grid.activation(shape).region(self.rank)[:-1]
+        # Each micro-batch is split by sample, so this rank's samples are spread over the batch.
+        samples, *rest = grid.activation((max(shape[0], self.size), *shape[1:])).region(self.rank)[:-1]
+        return (slice(0, shape[0] if samples.stop else 0), *rest)
 
     def rows(self, whole: Any, samples: Array | slice) -> Any:
         if isinstance(whole, Local):
@@ -135,8 +153,8 @@ class Distributed(Placement):
         lazily = not isinstance(samples, slice) and whole.dtype.kind == "f"
         return Shuffled(whole, samples) if lazily else whole[samples]  # type: ignore[arg-type]
 
-    def select(self, tensor: Tensor, whole: Any) -> Any:
-        return whole[tensor.partition.region(self.rank)]
+    def select(self, tensor: Tensor, whole: Any, first: int = 0) -> Any:
+        return whole[region(shift(tensor.partition.box(self.rank), 0, first))]
 
     def gather(self, tensor: Tensor, part: Array) -> Array:
         return self._assemble(tensor.partition, part)

@@ -3,7 +3,7 @@
 from .compile.memory import MemoryPlan
 from .compile.placement import Placement
 from .compile.request import Request
-from .compile.schedule import Schedule
+from .compile.schedule import MemoryOptions, Schedule
 from .compile.steps import Slot, Step, Task
 from .inspect.frames import Frame
 from .inspect.run import Gradients, Run
@@ -19,6 +19,7 @@ __all__ = [
     "Execution",
     "Frame",
     "Gradients",
+    "MemoryOptions",
     "MemoryPlan",
     "Placement",
     "Request",

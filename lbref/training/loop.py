@@ -75,13 +75,13 @@ class Averages:
 
     def add(self, execution: Execution, samples: int, loss: float | None = None) -> None:
         """``loss`` is given if the ranks have added it up already."""
-        graph, whole, request = execution.graph, execution.schedule.lowered, execution.schedule.request
+        whole, request = execution.schedule.lowered, execution.schedule.request
         own = " + ".join(map(self.network.name, request.loss_layers(self.network))) if request.terms else ""
         sums = {} if loss is None else {own or "loss": loss * samples}
-        terms = {"loss": execution.term(graph.objective) * samples} if request.objective and not sums else {}
+        terms = {"loss": execution.total() * samples} if request.objective and not sums else {}
         for name, layer in self.metrics.items():
             if name not in sums | terms:
-                terms[name] = execution.term(graph.results[layer]) / prod(whole.results[layer].shape[1:])
+                terms[name] = execution.total(layer) / prod(whole.results[layer].shape[1:])
         sums |= zip(terms, execution.placement.totals(list(terms.values())) if terms else ())
         self.sums.update(sums)
         self.samples.update(dict.fromkeys(sums, samples))

@@ -59,5 +59,5 @@ def _one_batch(
         results = map(execution.whole, layers, execution.infer(execution.batch(arrays)))
         batch_first = not any(layer.batch_axis for layer in (*layers, *network.inputs.values()))
         if call and batch_first and engine.placement.size == 1 and len(execution.inputs) == len(arrays):
-            engine.shortcut = Shortcut(call, execution, list(execution.inputs), names)
+            engine.shortcut = Shortcut(call, execution, [feed.name for feed in execution.inputs], names)
         return dict(zip(names, results))

@@ -1,5 +1,6 @@
 """Pictures of a memory plan."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,13 @@ from .style import GREY, PALETTE, figure
 Block = tuple[str, int, int, int, int]  # role, first step, last step, offset, bytes
 
 
-def plot_memory(live: Mapping[str, Sequence[int]], blocks: Sequence[Block], turn: int | None) -> Any:
-    """Left: the bytes alive at each step, by role. Right: where each buffer sits in the arena, and when."""
+def plot_memory(
+    live: Mapping[str, Sequence[int]], blocks: Sequence[Block], passes: Sequence[tuple[bool, int | None]]
+) -> Any:
+    """Left: the bytes alive at each step, by role. Right: where each buffer sits in the arena, and when.
+
+    ``passes`` says of each step whether it is in a backward pass, and of which micro-batch.
+    """
     drawing, (left, right) = figure(1, 2, size=(9.5, 3.4), sharex=True, sharey=True)
     colours = dict(zip(live, PALETTE))
     unit, scale = ("MB", 1e6) if max((block[4] for block in blocks), default=0) > 1e6 else ("kB", 1e3)
@@ -22,7 +28,15 @@ def plot_memory(live: Mapping[str, Sequence[int]], blocks: Sequence[Block], turn
         right.bar((first + last) / 2, size / scale, last - first + 1, offset / scale, **style)
     left.set(xlabel="step", ylabel=unit, title="live memory")
     right.set(xlabel="step", title="place in the arena")
-    if turn is not None:
-        left.axvline(turn - 0.5, color=GREY, linestyle=":", label="backward starts")
+    start, label = -0.5, "backward"
+    for (backward, number), steps in itertools.groupby(passes):
+        stop = start + len(list(steps))
+        if backward:
+            left.axvspan(start, stop, color=GREY, alpha=0.15, linewidth=0, zorder=0, label=label)
+            label = "_backward"  # which the legend leaves out
+        if number is not None and stop - start > len(passes) / 40:
+            name, place = f"{'FB'[backward]}{number}", left.get_xaxis_transform()
+            left.text((start + stop) / 2, 0.98, name, transform=place, ha="center", va="top", size="x-small")
+        start = stop
     drawing.legend(loc="outside right upper", frameon=False)
     return drawing

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...ops.boxes import block
 from ...ops.window import slide
-from ...parallel.partition import block
 from ..checking import Rng, exercise, expect, expect_close, expect_within, normal, sizes, with_peak_memory
 from ..ranks import run
 

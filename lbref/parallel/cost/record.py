@@ -61,7 +61,7 @@ def record(
         original.backend,
         original.placement,
         original.state.seed,
-        original.target.reuse_memory,
+        original.target.options,
     )
     engine.state.store.copy_from(original.state.store)
     engine.state.frozen = original.state.frozen

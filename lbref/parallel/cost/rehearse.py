@@ -46,15 +46,15 @@ def rehearse(work: Workload, engine: Engine, schedule: Schedule, live: Communica
     backend = engine.backend
     execution = Execution(schedule, engine.state.store, engine.placement)
     values = {
-        name: engine.placement.select(x, work.integers[name])
+        slot: engine.placement.select(x, work.integers[name], first)
         if name in work.integers
         else np.full(x.shape, x.dtype.kind == "f", x.dtype)
-        for name, x in schedule.graph.inputs.items()
+        for name, x, first, slot in execution.inputs
     }
 
     def load() -> None:
-        for name, slot in execution.inputs.items():
-            execution.upload(slot, values[name])
+        for slot, part in values.items():
+            execution.upload(slot, part)
         execution.prepare(engine.state.counter)
 
     steps = parts(engine, execution, load, work.optimizer)

@@ -11,8 +11,8 @@ from ...backend.spec import aligned
 from ...layers import Network
 from ...ops import Array, Shape
 from ...ops.base import require, require_count
-from ...schedule import Engine, Placement, Request, Schedule, Step
-from ...schedule.compile.steps import FORWARD
+from ...schedule import Engine, MemoryOptions, Placement, Request, Schedule, Step
+from ...schedule.compile.steps import BACKWARD
 from ..gradients import Reducing
 from ..kernels import Exchange, Messages
 from ..layout import Layout
@@ -26,7 +26,7 @@ class Workload:
 
     network: Network
     backend: Any
-    reuse_memory: bool
+    options: MemoryOptions
     request: Request
     optimizer: Any
     shapes: Mapping[str, Shape]
@@ -46,12 +46,12 @@ class Workload:
             engine.check(request, arrays)
             shapes = {name: x.shape for name, x in arrays.items()}
             integers = {name: np.asarray(x) for name, x in arrays.items() if inputs[name].integer}
-        return cls(engine.network, backend, engine.target.reuse_memory, request, optimizer, shapes, integers)
+        return cls(engine.network, backend, engine.target.options, request, optimizer, shapes, integers)
 
     def compile(self, layout: Layout, rank: int, comm: Any) -> tuple[Engine, Schedule]:
         """Nothing is allocated until the schedule is run."""
         placement = Distributed(layout, rank, comm) if layout.size > 1 else Placement()
-        engine = Engine(self.network, get_backend(self.backend), placement, 0, self.reuse_memory)
+        engine = Engine(self.network, get_backend(self.backend), placement, 0, self.options)
         return engine, engine.schedule(self.request, self.shapes)
 
 
@@ -62,7 +62,7 @@ def messages(step: Step, rank: int) -> Messages | None:
     """Those that a step waits for."""
     kernel = step.task and step.task.kernel
     if step.task and isinstance(kernel, Exchange):
-        return kernel.messages(step.phase, step.task.node.outputs[0].name)
+        return kernel.messages(step.phase, f"{step.task.node.outputs[0].name} of {step.micro_batch}")
     return kernel.messages(rank) if isinstance(kernel, Reducing) else None
 
 
@@ -81,7 +81,7 @@ def event_of(step: Step, live: int) -> Event:
 
 def flops(schedule: Schedule, step: Step) -> int:
     """Those of its matrix products."""
-    gradients = None if step.phase == FORWARD else schedule.requires_gradient
+    gradients = schedule.requires_gradient if step.phase == BACKWARD else None
     return sum(node.flops(gradients) for node in step.task.parts if node.outputs) if step.task else 0
 
 

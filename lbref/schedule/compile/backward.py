@@ -23,10 +23,13 @@ def requiring_gradients(graph: Graph, sources: Iterable[Tensor], seeds: Iterable
 
 
 def backward(
-    tasks: Sequence[Task], seeds: Mapping[Slot, float | None]
+    tasks: Sequence[Task], seeds: Mapping[Slot, float | None], begun: Iterable[Slot] = ()
 ) -> tuple[list[Step], dict[Slot, Slot]]:
-    """The steps, and each slot's gradient. A seed's is that number everywhere, or with None is uploaded."""
-    gradients = {slot: _gradient(slot) for slot in seeds}
+    """The steps, and each slot's gradient. A seed's is that number everywhere, or with None is uploaded.
+
+    The gradients of the slots in ``begun`` hold a sum already, which is added to.
+    """
+    gradients = {slot: _gradient(slot) for slot in (*seeds, *begun)}
     steps = [
         Step(BACKWARD, "", "upload" if value is None else "fill", [], [gradients[slot]], value or 0)
         for slot, value in seeds.items()
@@ -62,6 +65,7 @@ def _through(task: Task, gradients: dict[Slot, Slot]) -> list[Step]:
         task=task,
         inputs=inputs,
         outputs=outputs,
+        saved=task.saved,
         scratch=scratch,
         doutputs=doutputs,
         dinputs=dinputs,

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...backend.spec import aligned
 from ...viz.style import Table
-from .steps import ACTIVATION, BACKWARD, ERROR_SIGNAL, INPUT, SAVED, SCRATCH, Slot, Step
+from .steps import ACTIVATION, ERROR_SIGNAL, FORWARD, INPUT, RECOMPUTED, SAVED, SCRATCH, Slot, Step
 
-ROLES = (INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH)
+ROLES = (INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH, RECOMPUTED)
 
 
 @dataclass(eq=False)
@@ -39,7 +39,8 @@ class MemoryPlan:
 
     def __init__(self, steps: Sequence[Step], kept: Collection[Slot], reuse: bool = True) -> None:
         self.length = len(steps) + 1  # results are read after the last step
-        self.turn = next((i for i, step in enumerate(steps) if step.phase == BACKWARD), None)
+        #: For each step: whether it is part of a backward pass, and its micro-batch if there are several.
+        self.passes = [(step.phase != FORWARD, step.micro_batch) for step in steps]
         last = {slot: i for i, step in enumerate(steps) for slot in (*step.reads, *step.writes)}
         last |= dict.fromkeys(kept if reuse else [*kept, *[s for s in last if s.role != SCRATCH]], len(steps))
         # Inputs are all uploaded before the first step.
@@ -80,7 +81,10 @@ class MemoryPlan:
         from ...viz.memory import plot_memory
 
         blocks = [(b.role, b.first, b.last, b.offset, b.nbytes) for b in self.buffers]
-        return plot_memory({role: sizes.tolist() for role, sizes in self.live().items()}, blocks, self.turn)
+        live = {
+            role: sizes.tolist() for role, sizes in self.live().items() if role != RECOMPUTED or sizes.any()
+        }
+        return plot_memory(live, blocks, self.passes)
 
     def __repr__(self) -> str:
         return repr(self.table())

@@ -8,6 +8,7 @@ from ...layers import Graph, Tensor
 from ...ops import Array, Shape
 from .kernels import plan_kernel
 from .request import Request
+from .steps import Passes, Step
 
 
 class Placement:
@@ -17,6 +18,8 @@ class Placement:
     """
 
     rank, size = 0, 1
+    #: Those of a pipeline.
+    stages = 1
 
     def distribute(self, graph: Graph, specs: Mapping[str, Spec], request: Request) -> Graph:
         """This rank's own graph."""
@@ -25,6 +28,14 @@ class Placement:
     def plan(self, problem: Problem, chosen: Backend, home: Backend) -> Kernel:
         """The kernel for an op of that graph."""
         return plan_kernel(problem, chosen, home)
+
+    def finish(self, passes: Passes) -> Passes:
+        """The last changes to the steps of one micro-batch."""
+        return passes
+
+    def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:
+        """The order of their steps. Here each one is finished, and its memory free, before the next."""
+        return [step for forward, backward in micro_batches for step in (*forward, *backward)]
 
     def strategy_of(self, layer: str) -> str:
         """How a layer is split, for ``describe()``."""
@@ -52,8 +63,9 @@ class Placement:
         """Some samples of a data set, as a batch."""
         return whole[samples]
 
-    def select(self, tensor: Tensor, whole: Any) -> Any:
-        return whole[...]
+    def select(self, tensor: Tensor, whole: Any, first: int = 0) -> Any:
+        """This rank's part of a tensor whose samples are those of ``whole`` from ``first`` on."""
+        return whole[first : first + tensor.shape[0]]
 
     def gather(self, tensor: Tensor, part: Array) -> Array:
         return part

@@ -14,13 +14,24 @@ from .checks import ValueChecks, has_check, late_indices
 from .epilogue import buckets, flat, hoisted, with_gradients
 from .kernels import choose_kernels
 from .memory import MemoryPlan
+from .micro_batches import MicroBatch, micro_batches
 from .placement import Placement
+from .recompute import recomputed
 from .request import Request, check_shapes
 from .stabilize import stabilize
-from .steps import FORWARD, GRADIENT, UPDATE, WEIGHT, CheckIndices, Compute, Slot, Step, Task, present
+from .steps import FORWARD, GRADIENT, UPDATE, WEIGHT, CheckIndices, Compute, Passes, Slot, Step, Task, present
 
 #: On a CPU, gradients are measured about this many entries at a time, while they are still in the cache.
 MEASURED = 1 << 20
+
+
+class MemoryOptions(NamedTuple):
+    """``Model``'s keywords of these names."""
+
+    reuse_memory: bool = True
+    micro_batches: int = 1
+    micro_batch_statistics: bool = False
+    recompute: bool = False
 
 
 class Target(NamedTuple):
@@ -30,7 +41,7 @@ class Target(NamedTuple):
     placement: Placement
     specs: Mapping[str, Spec]
     backend_of: Callable[[Any], Backend]
-    reuse_memory: bool
+    options: MemoryOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +68,8 @@ class Schedule:
     #: The sum of squares of each bucket of gradients, or of next running statistics.
     squares: dict[tuple[str, ...], Tensor]
     check: ValueChecks
+    #: Each one's own part of ``graph``. A whole batch counts as one.
+    micro_batches: Sequence[MicroBatch] = ()
 
     @property
     def trainable(self) -> tuple[str, ...]:
@@ -82,12 +95,67 @@ def compile_request(
 ) -> Schedule:
     """A tensor of more bytes than ``room`` is refused at once. Planning for it could take minutes."""
     lowered = lower_request(target.network, request, shapes)
-    graph = with_gradients(
-        stabilize(lowered), target.network.trainable(request.frozen) if request.seeds else ()
+    options = target.options if request.seeds and not request.study else MemoryOptions()
+    pieces = micro_batches(stabilize(lowered), options.micro_batches, options.micro_batch_statistics)
+    parts = [_compile_part(target, request, piece.graph, room, len(pieces) > 1) for piece in pieces]
+    passes = [part.passes for part in parts]
+    if options.recompute:
+        in_flight = min(target.placement.stages, len(parts))
+        passes = [recomputed(part.passes, part.lasting, in_flight) for part in parts]
+    passes = list(map(target.placement.finish, passes))
+    last = parts[-1]
+    steps = (
+        [*passes[0].forward, *passes[0].backward] if len(parts) == 1 else _accumulated(target, passes, last)
     )
+    steps = hoisted(steps, map(Compute.forward, last.epilogue))
+    steps += _commit(last.graph, target.specs)
+    return Schedule(
+        request,
+        lowered,
+        replace(last.graph, nodes=[node for part in parts for node in part.graph.nodes]),
+        [task for part in parts for task in part.tasks],
+        steps,
+        MemoryPlan(steps, [slot for part in parts for slot in part.lasting], target.options.reuse_memory),
+        {x: slot for part in parts for x, slot in part.slots.items()},
+        {x: slot for part in parts for x, slot in part.gradients.items()},
+        {x for part in parts for x in part.required},
+        last.squares,
+        ValueChecks(lowered),
+        [piece._replace(graph=part.graph) for piece, part in zip(pieces, parts)],
+    )
+
+
+def compile_update(target: Target, graph: Graph) -> Schedule:
+    """For a graph that is all epilogue, and this rank's already."""
+    _, tasks, slots = choose_kernels(
+        graph, target.specs, target.backend_of, target.placement.plan, (), (), False
+    )
+    steps: list[Step] = [Compute.forward(task, UPDATE) for task in tasks]
+    memory = MemoryPlan(steps, ())
+    return Schedule(Request(()), graph, graph, tasks, steps, memory, slots, {}, set(), {}, ValueChecks(graph))
+
+
+class _Compiled(NamedTuple):
+    """One micro-batch on this rank. ``lasting`` are the slots that are read after the last step."""
+
+    graph: Graph
+    tasks: list[Task]
+    epilogue: list[Task]
+    passes: Passes
+    slots: dict[Tensor, Slot]
+    gradients: dict[Tensor, Slot]
+    required: set[Tensor]
+    squares: dict[tuple[str, ...], Tensor]
+    lasting: list[Slot]
+
+
+def _compile_part(target: Target, request: Request, graph: Graph, room: float, adds: bool) -> _Compiled:
+    """One that ``adds`` has only a term of each gradient, and of each running statistic's next value."""
+    graph = with_gradients(graph, target.network.trainable(request.frozen) if request.seeds else ())
     graph = target.placement.distribute(graph, target.specs, request)
     _require_room(graph, room)
     graph, squares = (graph, {}) if request.study else _with_squares(graph, target)
+    terms = {y: graph.places.pop(y) for y in graph.updates.values()} if adds else {}
 
     seeds = {
         graph.results[layer] if layer else graph.objective: None if layer else 1.0 for layer in request.seeds
@@ -104,38 +172,26 @@ def compile_request(
     tasks, epilogue, slots = choose_kernels(
         graph, target.specs, target.backend_of, target.placement.plan, required, kept, request.study
     )
-    # A weight that the seeds do not depend on has a gradient of zero.
     starts = {slots[x]: value for x, value in seeds.items() if x and x in required}
-    back, by_slot = backward(tasks, starts | {slots[x]: 0.0 for x in weights if x not in required})
-    steps = hoisted([*_forward(tasks, graph), *back], map(Compute.forward, epilogue))
-    steps += _commit(graph, target.specs)
-
+    # A weight that the seeds do not depend on has a gradient of zero.
+    starts |= {slots[x]: 0.0 for x in weights if x not in required and not adds}
+    back, by_slot = backward(tasks, starts, begun=[slots[x] for x in weights] if adds else ())
+    forward = _forward(tasks, graph, {slots[y]: place for y, place in terms.items()})
     gradients = {x: by_slot[slot] for x, slot in slots.items() if slot in by_slot}
     lasting = [*[slots[x] for x in kept], *present(map(gradients.get, watched))]
-    memory = MemoryPlan(steps, lasting, target.reuse_memory)
-    return Schedule(
-        request,
-        lowered,
-        graph,
-        tasks,
-        steps,
-        memory,
-        slots,
-        gradients,
-        required,
-        squares,
-        ValueChecks(lowered),
-    )
+    passes = Passes(list(forward), back)
+    return _Compiled(graph, tasks, epilogue, passes, slots, gradients, required, squares, lasting)
 
 
-def compile_update(target: Target, graph: Graph) -> Schedule:
-    """For a graph that is all epilogue, and this rank's already."""
-    _, tasks, slots = choose_kernels(
-        graph, target.specs, target.backend_of, target.placement.plan, (), (), False
-    )
-    steps: list[Step] = [Compute.forward(task, UPDATE) for task in tasks]
-    memory = MemoryPlan(steps, ())
-    return Schedule(Request(()), graph, graph, tasks, steps, memory, slots, {}, set(), {}, ValueChecks(graph))
+def _accumulated(target: Target, passes: Sequence[Passes], last: _Compiled) -> list[Step]:
+    """Several micro-batches add to gradients that start at zero, so they may run in any order."""
+    numbered = [
+        Passes(*[[replace(step, micro_batch=i) for step in steps] for steps in own])
+        for i, own in enumerate(passes)
+    ]
+    sums = [last.gradients[last.graph.weights[key]] for key in last.graph.gradients]
+    sums += [Slot.at(Place(GRADIENT, (key,)), target.specs[key]) for key in last.graph.updates]
+    return [Step(FORWARD, "", "fill", [], [slot]) for slot in sums] + target.placement.interleave(numbered)
 
 
 def _with_squares(graph: Graph, target: Target) -> tuple[Graph, dict[tuple[str, ...], Tensor]]:
@@ -155,12 +211,15 @@ def _with_squares(graph: Graph, target: Target) -> tuple[Graph, dict[tuple[str, 
     return replace(graph, epilogue=graph.epilogue + nodes, places=places), squares
 
 
-def _forward(tasks: Sequence[Task], graph: Graph) -> Iterator[Step]:
+def _forward(tasks: Sequence[Task], graph: Graph, terms: Mapping[Slot, Place]) -> Iterator[Step]:
+    """Each of ``terms`` is added to a place in the training state."""
     late = late_indices(graph)
     for task in tasks:
         if has_check(task.node.op) and late.intersection(task.node.inputs):
             yield CheckIndices(FORWARD, task.node.layer, "check", present(task.inputs), [], checked=task)
         yield Compute.forward(task)
+        for y in filter(terms.__contains__, task.outputs):
+            yield Step(FORWARD, task.node.layer, "add", [y], [Slot.at(terms[y], y.spec)])
 
 
 def _commit(graph: Graph, specs: Mapping[str, Spec]) -> Iterator[Step]:

@@ -4,16 +4,16 @@ All of it is plain data, which a later pass may reorder, repeat or drop. ``Execu
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from ...backend import Kernel, Spec
 from ...backend.base import op_types
 from ...layers import Node, Place
 
-FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
 INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH = "input", "activation", "saved", "error signal", "scratch"
-WEIGHT, GRADIENT = "weight", "gradient"
+RECOMPUTED, WEIGHT, GRADIENT = "recomputed", "weight", "gradient"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +66,20 @@ class Step:
     #: A slot that is read and one that is written, which may be the same memory.
     in_place: tuple[Slot, Slot] | None = None
     task: Task | None = None
+    #: Which one it serves, if the batch is cut into several.
+    micro_batch: int | None = None
+
+    def renamed(self, slots: Mapping[Slot, Slot]) -> Self:
+        """The same step, with other slots in place of some."""
+
+        def swap(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)(map(swap, value))
+            if isinstance(value, dict):
+                return dict(zip(value, map(swap, value.values())))
+            return slots.get(value, value) if isinstance(value, Slot) else value
+
+        return replace(self, **swap(vars(self)))
 
     def __str__(self) -> str:
         reads, writes = (
@@ -73,7 +87,8 @@ class Step:
         )
         ops = "+".join(kind.__name__ for kind in op_types(self.task.node.op)) if self.task else ""
         call = f"{ops or self.label}({', '.join(reads)})" + f"  [{self.label}]" * bool(ops)
-        return f"{self.phase:8} {', '.join(writes)} = {call}"
+        number = "" if self.micro_batch is None else f"{self.micro_batch:2} "
+        return f"{self.phase:8} {number}{', '.join(writes)} = {call}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +105,7 @@ class Compute(Step):
     task: Task = field()
     inputs: Sequence[Any]
     outputs: Sequence[Any]
+    saved: Mapping[str, Slot]
     scratch: Mapping[str, Slot]
     doutputs: Sequence[Any] = ()
     dinputs: Sequence[Any] = ()
@@ -105,8 +121,16 @@ class Compute(Step):
             task=task,
             inputs=task.inputs,
             outputs=task.outputs,
+            saved=task.saved,
             scratch=scratch,
         )
+
+
+class Passes(NamedTuple):
+    """The steps of one micro-batch, or of a whole batch."""
+
+    forward: list[Step]
+    backward: list[Step]
 
 
 def present(slots: Iterable[Slot | None]) -> list[Slot]:

@@ -14,7 +14,7 @@ from ...viz.graph import Box
 from ...viz.style import Table
 from ..compile.request import Request
 from ..compile.schedule import Schedule, lower_request
-from ..compile.steps import BACKWARD, FORWARD, UPDATE, Task
+from ..compile.steps import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Task
 from ..runtime.engine import Engine
 from ..runtime.execution import Execution
 
@@ -87,7 +87,7 @@ def profile(engine: Engine, execution: Execution, load: Call, update: Call | Non
     kernels: dict[str, dict[str, None]] = defaultdict(dict)
     spent["(inputs)"][FORWARD] = loading
     for step, duration in zip(schedule.steps, times):
-        spent[step.layer or "objective"][step.phase] += duration
+        spent[step.layer or "objective"][BACKWARD if step.phase == RECOMPUTE else step.phase] += duration
         kernels[step.layer].update({step.label: None} if step.task and step.task.node.layer else {})
     sizes = {key: engine.target.specs[key].size for key in schedule.trainable}
     for key, size in sizes.items():

@@ -74,7 +74,7 @@ class Run:
     def _collect(self, execution: Execution) -> None:
         self.outputs = {self.network.name(layer): execution.result(layer) for layer in self._outputs}
         objective = execution.graph.objective
-        self.loss = execution.placement.totals([execution.term(objective)])[0] if objective else None
+        self.loss = execution.placement.totals([execution.total()])[0] if objective else None
 
     def backward(self, error_signals: Any = None) -> Gradients:
         """The gradients of the loss, or those that follow from error signals: ``{"scores": dy}``."""
@@ -181,8 +181,8 @@ class Run:
             with engine.state.lock:
                 schedule = engine.schedule(first.schedule.request._replace(seeds=tuple(seeds)), shapes)
                 execution = self._executions[frozenset(seeds)] = engine.borrow(schedule, first.store)
-            for name, slot in execution.inputs.items():
-                execution.upload(slot, first.download(first.inputs[name]))
+            for feed, source in zip(execution.inputs, first.inputs, strict=True):
+                execution.upload(feed.slot, first.download(source.slot))
             execution.prepare(self._counter)
         return self._executions[frozenset(seeds)]
 

@@ -12,7 +12,7 @@ from ...ops import Array, Shape
 from ..compile.checks import ValueChecks
 from ..compile.placement import Placement
 from ..compile.request import Request, read_batch
-from ..compile.schedule import Schedule, Target, compile_request, lower_request
+from ..compile.schedule import MemoryOptions, Schedule, Target, compile_request, lower_request
 from .execution import Execution
 from .state import TrainingState
 from .store import WeightStore
@@ -32,13 +32,11 @@ class Engine:
     """``state`` is what a checkpoint holds. All else here is fixed, or a cache of compiled things."""
 
     def __init__(
-        self, network: Network, backend: Backend, placement: Placement, seed: int, reuse_memory: bool
+        self, network: Network, backend: Backend, placement: Placement, seed: int, options: MemoryOptions
     ) -> None:
         self.network, self.backend, self.placement = network, backend, placement
         backend_of = cache(lambda choice: backend if choice is None else get_backend(choice))
-        self.target = Target(
-            network, placement, _specs(network, placement, backend_of), backend_of, reuse_memory
-        )
+        self.target = Target(network, placement, _specs(network, placement, backend_of), backend_of, options)
         self.state = TrainingState(WeightStore(self.target.specs, backend), seed)
         #: The shapes of the inputs in the latest run, for ``describe()``.
         self.last_shapes: dict[str, Shape] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ..compile.steps import (
     BACKWARD,
     FORWARD,
     GRADIENT,
+    RECOMPUTE,
     UPDATE,
     WEIGHT,
     CheckIndices,
@@ -26,6 +27,22 @@ from ..compile.steps import (
 )
 from .redirect import ArrayCall, Port, find_redirect
 from .store import Block, WeightStore
+
+
+class Feed(NamedTuple):
+    """The samples of the input ``name``, from ``first`` on, that make a tensor."""
+
+    name: str
+    tensor: Tensor
+    first: int
+    slot: Slot
+
+
+class Forgetful(dict[str, Any]):
+    """The notes of a forward pass that will be repeated, which would keep their arrays alive until then."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        pass
 
 
 class Execution:
@@ -43,15 +60,22 @@ class Execution:
         self.backend, self.graph = store.backend, schedule.graph
         self.arena = self.backend.allocate(schedule.memory.nbytes) if arena is None else arena
         self._notes: dict[Task, dict[str, Any]] = {}
+        self._repeated = {step.task for step in schedule.steps if step.phase == RECOMPUTE}
         self._packs: list[Pack] = []
         self._packed_version = -1
         self._uploaders: dict[Slot, Callable[[Any], None]] = {}
         self._downloaders: dict[Slot, Callable[[], Array]] = {}
         #: The calls of each of the schedule's steps.
         self.calls = list(map(self._bind, schedule.steps))
-        #: The slot of this rank's part of each input that is read.
-        self.inputs = {name: schedule.slots[x] for name, x in self.graph.inputs.items() if self._is_used(x)}
-        self._draws = self._is_used(self.graph.counter)
+        #: This rank's part of each input that is read, by micro-batch.
+        self.inputs = [
+            Feed(name, x, first, schedule.slots[x])
+            for first, graph in schedule.micro_batches
+            for name, x in graph.inputs.items()
+            if self._is_used(x)
+        ]
+        self._graphs = [graph for _, graph in schedule.micro_batches]
+        self._counters = [schedule.slots[g.counter] for g in self._graphs if self._is_used(g.counter)]
 
     # Binding
 
@@ -68,13 +92,14 @@ class Execution:
     def _bind(self, step: Step) -> list[Call]:
         if isinstance(step, Compute):
             task, kernel = step.task, step.task.kernel
+            forgets = step.phase == FORWARD and task in self._repeated
             buffers = Buffers(
                 kernel.backend,
                 list(map(self.array, step.inputs, kernel.inputs)),
                 list(map(self.array, step.outputs, kernel.outputs)),
-                {name: self.array(slot) for name, slot in task.saved.items()},
+                {name: self.array(slot) for name, slot in step.saved.items()},
                 {name: self.array(slot) for name, slot in step.scratch.items()},
-                self._notes.setdefault(task, {}),
+                Forgetful() if forgets else self._notes.setdefault(task, {}),
                 list(map(self.array, step.doutputs, kernel.outputs)),
                 list(map(self.array, step.dinputs, kernel.inputs)),
                 step.accumulate,
@@ -102,7 +127,7 @@ class Execution:
 
     def _on_arrays(self, wanted: Sequence[Slot]) -> ArrayCall:
         """``run`` as a function from a ``batch`` to arrays of the slots ``wanted``."""
-        given = list(self.inputs.values())
+        given = [feed.slot for feed in self.inputs]
 
         def port(slot: Slot, is_given: bool) -> Port:
             home, backend = self.array(slot), self.backend
@@ -120,18 +145,18 @@ class Execution:
 
     def batch(self, arrays: Mapping[str, Any]) -> list[Any]:
         """This rank's part of each input that is read."""
-        return [self.placement.select(self.graph.inputs[name], arrays[name]) for name in self.inputs]
+        return [self.placement.select(x, arrays[name], first) for name, x, first, _ in self.inputs]
 
     def load(self, arrays: Mapping[str, Any], counter: tuple[int, int]) -> None:
         """Copy a batch into the arena."""
-        for slot, part in zip(self.inputs.values(), self.batch(arrays)):
-            self.upload(slot, part)
+        for feed, part in zip(self.inputs, self.batch(arrays)):
+            self.upload(feed.slot, part)
         self.prepare(counter)
 
     def prepare(self, counter: tuple[int, int]) -> None:
         """Set the seed and step count that dropout reads, and repack the weights if they have changed."""
-        if self._draws:
-            self.upload(self.schedule.slots[self.graph.counter], np.array(counter))
+        for slot in self._counters:
+            self.upload(slot, np.array(counter))
         if self._packed_version != self.store.version:
             for pack in self._packs:
                 pack.refresh(self.store.version)
@@ -140,7 +165,7 @@ class Execution:
     @cached_property
     def run(self) -> Call:
         """Forward, and backward from the objective if that was requested."""
-        return self.replay(FORWARD, BACKWARD, repeated=True)
+        return self.replay(FORWARD, RECOMPUTE, BACKWARD, repeated=True)
 
     @cached_property
     def process(self) -> ArrayCall:
@@ -185,16 +210,22 @@ class Execution:
         part = self.part(tensor)
         return float(part.sum(dtype=float) if part.ndim else part)
 
+    def total(self, layer: Layer | None = None) -> float:
+        """This rank's term of the sum of a layer's output, or of the objective."""
+        return sum([self.term(graph.results[layer] if layer else graph.objective) for graph in self._graphs])
+
     def measure(self) -> Sequence[float]:
         """The loss, and the sums of squares of the gradients and of the next running statistics."""
         graph, placement, squares = self.graph, self.placement, [0.0, 0.0]
         for keys, square in self.schedule.squares.items():
             squares[keys[0] in graph.updates] += self.term(square) / placement.copies(keys[0])
-        return placement.totals([self.term(graph.objective), *squares])
+        return placement.totals([self.total(), *squares])
 
     def result(self, layer: Layer) -> Array:
         """A layer's whole output, as the user is given it."""
-        return self.whole(layer, self.part(self.graph.results[layer]))
+        tensors = [graph.results[layer] for graph in self._graphs]
+        first, *others = (self.placement.gather(y, self.part(y)) for y in tensors)
+        return outward(layer, np.concatenate([first, *others]) if others else first)
 
     def whole(self, layer: Layer, part: Array) -> Array:
         """A layer's output or error signal from this rank's part, with its axes as the user has them."""

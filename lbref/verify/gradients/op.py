@@ -10,7 +10,7 @@ from ...backend import Backend, Twin
 from ...ops import Array, Op
 from ...ops.base import require
 from ...ops.calls import is_ours, prepare
-from ...parallel.trial import contradictions
+from ...schedule.compile.trial import contradictions
 from ..functions import Subject, library_of, to_numpy
 from ..kernels.expected import generator, is_real, upstream, variables
 from ..kernels.trials import crashed, fallback, overwritten

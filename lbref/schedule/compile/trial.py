@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..layers import Node, Tensor
-from ..ops import Array, Op, Shape
-from ..ops.axes import Axes, axes_of
-from ..ops.base import as_tuple, require, shapes_of
-from ..ops.calls import is_ours
-from .partition import block, extent, region, relative
+from ...layers import Node, Tensor
+from ...ops import Array, Op, Shape
+from ...ops.axes import Axes, axes_of
+from ...ops.base import as_tuple, require, shapes_of
+from ...ops.boxes import block, extent, region, relative
+from ...ops.calls import is_ours
 
 #: The most entries along an axis of a trial's tensors.
 LONGEST = 32
