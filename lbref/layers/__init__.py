@@ -21,7 +21,6 @@ from .initializers import (
 )
 from .learning import (
     Apply,
-    BatchNormalization,
     ChannelwiseFullyConnected,
     ChannelwiseScaleBias,
     Convolution,
@@ -29,19 +28,30 @@ from .learning import (
     Embedding,
     EntrywiseScaleBias,
     FullyConnected,
-    LayerNorm,
 )
 from .losses import (
     Accuracy,
+    BinaryCrossEntropy,
     CategoricalAccuracy,
     CrossEntropy,
     L2WeightRegularization,
     LayerTerm,
+    MeanAbsoluteError,
     MeanSquaredError,
+    SigmoidBinaryCrossEntropy,
     SoftmaxCrossEntropy,
 )
 from .lower import lower
 from .network import Network, UnknownName
+from .norms import (
+    BatchNormalization,
+    EntrywiseBatchNormalization,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    LocalResponseNormalization,
+    RMSNorm,
+)
 from .recurrent import GRU, LSTM, RNN, Recurrent
 from .reductions import BatchwiseReduceSum, CumulativeSum, MiniBatchIndex, MiniBatchSize, Reduction
 from .resampling import Pad, Resize, Take, Tessellate, Unpooling, Upsample
@@ -77,6 +87,7 @@ __all__ = [
     "Argmin",
     "BatchNormalization",
     "BatchwiseReduceSum",
+    "BinaryCrossEntropy",
     "CategoricalAccuracy",
     "ChannelwiseFullyConnected",
     "ChannelwiseScaleBias",
@@ -91,6 +102,7 @@ __all__ = [
     "Dropout",
     "Elu",
     "Embedding",
+    "EntrywiseBatchNormalization",
     "EntrywiseScaleBias",
     "FullyConnected",
     "Gather",
@@ -98,12 +110,14 @@ __all__ = [
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
     "Graph",
+    "GroupNorm",
     "HeNormalInitializer",
     "HeUniformInitializer",
     "Identity",
     "InTopK",
     "Initializer",
     "Input",
+    "InstanceNorm",
     "L2WeightRegularization",
     "Layer",
     "LayerNorm",
@@ -111,8 +125,10 @@ __all__ = [
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
     "LeakyRelu",
+    "LocalResponseNormalization",
     "LogSoftmax",
     "MatMul",
+    "MeanAbsoluteError",
     "MeanSquaredError",
     "MiniBatchIndex",
     "MiniBatchSize",
@@ -128,6 +144,7 @@ __all__ = [
     "Place",
     "Pooling",
     "Positions",
+    "RMSNorm",
     "Recurrent",
     "Reduction",
     "Relu",
@@ -137,6 +154,7 @@ __all__ = [
     "ScaledDotProductAttention",
     "Scatter",
     "Sigmoid",
+    "SigmoidBinaryCrossEntropy",
     "Slice",
     "Softmax",
     "SoftmaxCrossEntropy",

@@ -1,4 +1,4 @@
-"""Layers with weights, apart from the recurrent ones."""
+"""Layers with weights, apart from the norms and the recurrent ones."""
 
 from dataclasses import replace
 from math import prod
@@ -8,9 +8,8 @@ import numpy as np
 
 from .. import ops
 from ..ops import Shape
-from ..ops.base import array_axis, require, require_count
+from ..ops.base import require, require_count
 from ..ops.calls import Adopted
-from ..ops.normalization import bessel, count_per_channel
 from ..ops.window import Ints, Padding, per_axis
 from .base import Layer, Lowering, Part, Weight
 from .graph import Tensor
@@ -189,69 +188,6 @@ class ChannelwiseScaleBias(EntrywiseScaleBias):
 
     op = ops.ChannelwiseScaleBias()  # type: ignore[assignment]
     covered = slice(1)
-
-
-class BatchNormalization(Layer):
-    """Weights, each (C,): ``scale``, ``bias``, ``running_mean`` and ``running_variance``.
-
-    Training normalizes with the batch's biased variance, and averages the unbiased one. Inference, and a
-    frozen layer, use the running statistics. ``variance`` selects LBANN's rules instead: "lbann" normalizes
-    with the unbiased variance, floored at epsilon, and "lbann_biased" is its ``no_bessel_correction``.
-    ``statistics_group_size`` keeps statistics within groups of that many ranks; by default they are global.
-    """
-
-    def __init__(
-        self,
-        parent: Layer,
-        decay: float = 0.9,
-        epsilon: float = 1e-5,
-        variance: str = "standard",
-        statistics_group_size: int | None = None,
-        **options: Any,
-    ) -> None:
-        self.decay, self.epsilon, self.variance = float(decay), float(epsilon), variance
-        self.statistics_group_size = statistics_group_size
-        super().__init__(parent, **options)
-
-    def setup(self) -> None:
-        rules = ("standard", "lbann", "lbann_biased")
-        require(self.variance in rules, f"variance must be one of {rules}, got {self.variance!r}")
-        require(0 <= self.decay <= 1, f"decay must be between 0 and 1, got {self.decay}")
-        require(self.epsilon >= 0, f"epsilon must not be negative, got {self.epsilon}")
-        if self.statistics_group_size is not None:
-            require_count("statistics_group_size", self.statistics_group_size)
-        for key, value in {"scale": 1, "bias": 0, "running_mean": 0, "running_variance": 1}.items():
-            self.declare(key, self.fixed_dims(slice(1)), value, trainable=not key.startswith("running"))
-
-    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        (x,) = parents
-        scale, bias, *running = map(emit.weight, self.weights)
-        if not emit.training or emit.frozen:
-            return emit(ops.Normalize(self.epsilon), x, *running, scale, bias)
-        mean, variance = emit.outputs(ops.Moments(), x)
-        count = count_per_channel(x.shape)
-        correction = 1.0 if self.variance == "lbann_biased" else bessel(count)
-        if self.variance != "standard":
-            variance, correction = emit(ops.CorrectVariance(correction, self.epsilon), variance), 1.0
-        if count > 1:  # one value says nothing about a variance
-            averaged = emit.outputs(ops.RunningAverage(self.decay, correction), mean, variance, *running)
-            emit.update("running_mean", averaged[0])
-            emit.update("running_variance", averaged[1])
-        return emit(ops.Normalize(self.epsilon), x, mean, variance, scale, bias)
-
-
-class LayerNorm(Layer):
-    """Normalizes over the dims from ``start_dim`` on. Weights: ``scale`` and ``bias``, each of those dims."""
-
-    def __init__(self, parent: Layer, start_dim: int = -1, epsilon: float = 1e-5, **options: Any) -> None:
-        self.op = ops.LayerNorm(start_dim, float(epsilon))
-        super().__init__(parent, **options)
-
-    def setup(self) -> None:
-        require(self.op.epsilon >= 0, f"epsilon must not be negative, got {self.op.epsilon}")
-        first = array_axis(self.op.start_dim, len(self.operands[0].dims) + 1) - 1
-        self.declare("scale", self.fixed_dims(slice(first, None)), 1)
-        self.declare("bias", self.fixed_dims(slice(first, None)), 0)
 
 
 class Apply(Layer):

@@ -7,31 +7,60 @@ from typing import Any
 
 from .. import ops
 from .base import Layer, Lowering, fill, format_dims
-from .graph import Tensor
+from .graph import Tensor, blame
 
 
 class SoftmaxCrossEntropy(Layer):
     """The cross entropy of class scores against integer labels, averaged over a sample's valid positions.
 
-    ``axis`` is the class dim (-1 for sequences). ``lengths`` says how many steps of each sample are valid.
+    ``axis`` is the class dim (-1 for sequences), which the labels lack. ``lengths`` says how many steps of
+    each sample are valid, and a position labelled ``ignore_index`` is not. ``reduction="sum"`` adds the
+    positions up. ``label_smoothing`` is the share of the target that is spread evenly over all classes.
     """
 
     def __init__(
-        self, scores: Layer, labels: Layer, axis: int = 0, lengths: Layer | None = None, **options: Any
+        self,
+        scores: Layer,
+        labels: Layer,
+        axis: int = 0,
+        lengths: Layer | None = None,
+        *,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        **options: Any,
     ) -> None:
-        self.op = ops.SoftmaxCrossEntropy(axis)
+        with blame(options.get("name") or type(self).__name__):
+            self.op = ops.SoftmaxCrossEntropy(
+                axis, ignore_index=ignore_index, reduction=reduction, label_smoothing=float(label_smoothing)
+            )
         super().__init__(scores, labels, lengths, **options)
 
 
 class CategoricalAccuracy(Layer):
-    """The share of a sample's labels, integer or one-hot, that have the highest score."""
+    """The share of a sample's labels, integer or one-hot, that are among the ``top_k`` highest scores.
+
+    The other arguments are those of ``SoftmaxCrossEntropy``.
+    """
 
     kind = "accuracy"
 
     def __init__(
-        self, scores: Layer, labels: Layer, axis: int = 0, lengths: Layer | None = None, **options: Any
+        self,
+        scores: Layer,
+        labels: Layer,
+        axis: int = 0,
+        lengths: Layer | None = None,
+        *,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+        top_k: int = 1,
+        **options: Any,
     ) -> None:
-        self.op = ops.CategoricalAccuracy(axis)
+        with blame(options.get("name") or type(self).__name__):
+            self.op = ops.CategoricalAccuracy(
+                axis, ignore_index=ignore_index, reduction=reduction, top_k=top_k
+            )
         super().__init__(scores, labels, lengths, **options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
@@ -44,22 +73,43 @@ class CategoricalAccuracy(Layer):
 Accuracy = CategoricalAccuracy
 
 
-class MeanSquaredError(Layer):
-    """The mean of the squared differences within a sample."""
+class Paired(Layer):
+    """A loss between two parents that have the same dims."""
 
-    op: Any = ops.MeanSquaredError()
+    op: Any
 
     def __init__(self, prediction: Layer, truth: Layer, **options: Any) -> None:
         super().__init__(prediction, truth, **options)
 
 
-class CrossEntropy(Layer):
+class MeanSquaredError(Paired):
+    """The mean of the squared differences within a sample."""
+
+    op = ops.MeanSquaredError()
+
+
+class MeanAbsoluteError(Paired):
+    """The mean of the absolute differences within a sample."""
+
+    op = ops.MeanAbsoluteError()
+
+
+class CrossEntropy(Paired):
     """-sum(truth * log(prediction)), on probabilities. On scores, ``SoftmaxCrossEntropy`` is safer."""
 
     op = ops.CrossEntropy()
 
-    def __init__(self, prediction: Layer, truth: Layer, **options: Any) -> None:
-        super().__init__(prediction, truth, **options)
+
+class SigmoidBinaryCrossEntropy(Paired):
+    """The mean binary cross entropy of a sample's logits against targets between 0 and 1."""
+
+    op = ops.SigmoidBinaryCrossEntropy()
+
+
+class BinaryCrossEntropy(Paired):
+    """The mean binary cross entropy of a sample's probabilities against targets between 0 and 1."""
+
+    op = ops.BinaryCrossEntropy()
 
 
 @dataclass(frozen=True)

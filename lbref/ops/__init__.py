@@ -9,16 +9,20 @@ from .calls import CheckedOp
 from .chain import Chain
 from .convolution import Convolution, Deconvolution
 from .dropout import Dropout, DropoutMask
+from .group_norm import GroupMean, GroupMoments, GroupNorm, GroupNormalize
 from .indexing import Arange, Gather, Resample, Scatter, TopK
-from .layer_norm import LayerNorm
+from .layer_norm import LayerNorm, RMSNorm
 from .linear import ChannelwiseFullyConnected, Embedding, FullyConnected, MatMul
 from .losses import (
     ArgMax,
+    BinaryCrossEntropy,
     CategoricalAccuracy,
     CrossEntropy,
+    MeanAbsoluteError,
     MeanSquaredError,
     NegativeLogLikelihood,
     Objective,
+    SigmoidBinaryCrossEntropy,
     SoftmaxCrossEntropy,
     SquaredNorm,
 )
@@ -26,6 +30,7 @@ from .normalization import BatchNormalization, CorrectVariance, Moments, Normali
 from .pooling import Pooling
 from .recurrent import GRU, LSTM, RNN
 from .reductions import BatchSum, CumulativeSum, Reduce
+from .response_norm import LocalResponseNormalization
 from .scale_bias import ChannelwiseScaleBias, EntrywiseScaleBias
 from .scan import Recurrent
 from .transform import (
@@ -54,6 +59,7 @@ __all__ = [
     "Attention",
     "BatchNormalization",
     "BatchSum",
+    "BinaryCrossEntropy",
     "Broadcast",
     "Cast",
     "CategoricalAccuracy",
@@ -77,11 +83,17 @@ __all__ = [
     "FullyConnected",
     "Gather",
     "Gelu",
+    "GroupMean",
+    "GroupMoments",
+    "GroupNorm",
+    "GroupNormalize",
     "Identity",
     "LayerNorm",
     "LeakyRelu",
+    "LocalResponseNormalization",
     "LogSoftmax",
     "MatMul",
+    "MeanAbsoluteError",
     "MeanSquaredError",
     "Moments",
     "Multiply",
@@ -90,6 +102,7 @@ __all__ = [
     "Objective",
     "Op",
     "Pooling",
+    "RMSNorm",
     "RMSpropUpdate",
     "Recurrent",
     "Reduce",
@@ -103,6 +116,7 @@ __all__ = [
     "Scatter",
     "Shape",
     "Sigmoid",
+    "SigmoidBinaryCrossEntropy",
     "Signature",
     "Slice",
     "Softmax",

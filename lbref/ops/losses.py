@@ -1,14 +1,15 @@
 """Losses and metrics, which give one value per sample, and the objective that adds them up."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import prod
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from .activations import log_softmax
 from .axes import Signature, letters
-from .base import Array, Shape, array_axis, require, require_range, require_shape
+from .base import Array, Shape, array_axis, require, require_count, require_range, require_shape
 from .calls import CheckedOp, checked
 
 
@@ -27,18 +28,28 @@ class Labelled(CheckedOp):
 
     scores: (N, *dims), with the classes along ``axis``.  labels: the same without that axis.
     lengths: (N,), how many positions along the labels' first dim are valid; the rest may hold anything.
+    A position whose label is ``ignore_index`` is not valid either. ``reduction="sum"`` does not divide.
     """
 
     axis: int = 0
+    _: KW_ONLY
+    ignore_index: int | None = None
+    reduction: str = "mean"
 
     integer_inputs = ("labels", "lengths")
 
     def valid(self, labels: Array, lengths: Array | None) -> Array:
         """Which labels count."""
+        valid = np.ones_like(labels, dtype=bool) if self.ignore_index is None else labels != self.ignore_index
         if lengths is None:
-            return np.ones_like(labels, dtype=bool)
+            return valid
         within = np.arange(labels.shape[1], like=labels) < lengths[:, None]
-        return np.broadcast_to(within.reshape(*within.shape, *[1] * (labels.ndim - 2)), labels.shape)
+        return valid & within.reshape(*within.shape, *[1] * (labels.ndim - 2))
+
+    def divisor(self, valid: Array) -> Array:
+        """For each sample."""
+        count = sample_sum(valid)
+        return np.maximum(count, 1) if self.reduction == "mean" else np.ones_like(count)
 
     def classes_last(self, scores: Array) -> Array:
         return np.moveaxis(scores, array_axis(self.axis, scores.ndim), -1)
@@ -46,13 +57,19 @@ class Labelled(CheckedOp):
     def declare_axes(self, scores: Shape, labels: Shape, lengths: Shape | None = None) -> Signature:
         own = letters(len(scores))
         classes = own[array_axis(self.axis, len(scores))]
-        positions = own[1:].replace(classes, "")
-        # A length counts from the first position, so it would mean something else in a part of them.
-        whole = classes if lengths is None else own[1:]
-        return Signature(f"{own}, a{positions}, a -> a", whole=whole, mean=positions)
+        positions, averages = own[1:].replace(classes, ""), self.reduction == "mean"
+        # A length counts from the first position, so it would mean something else in a part of them. And a
+        # part cannot tell how many labels the others ignore.
+        uneven = lengths is not None or (averages and self.ignore_index is not None)
+        whole = own[1:] if uneven else classes
+        return Signature(f"{own}, a{positions}, a -> a", whole=whole, mean=positions * averages)
 
     def output_shapes(self, scores: Shape, labels: Shape, lengths: Shape | None = None) -> tuple[Shape]:
-        axis = array_axis(self.axis, len(scores))
+        axis, ignored = array_axis(self.axis, len(scores)), self.ignore_index
+        require(
+            self.reduction in ("mean", "sum"), f'reduction must be "mean" or "sum", got {self.reduction!r}'
+        )
+        require(isinstance(ignored, Integral | None), f"ignore_index must be an integer, got {ignored!r}")
         require_shape("labels", labels, scores[:axis] + scores[axis + 1 :])
         require(lengths is None or len(labels) > 1, "lengths needs a sequence of labels in each sample")
         require_shape("lengths", lengths, scores[:1])
@@ -61,48 +78,66 @@ class Labelled(CheckedOp):
     def check_values(self, scores: Array, labels: Array, lengths: Array | None = None) -> None:
         if lengths is not None:
             require_range("lengths", lengths, 0, labels.shape[1])
+        if lengths is not None or self.ignore_index is not None:
             labels = labels[self.valid(labels, lengths)]
         require_range("labels", labels, 0, scores.shape[array_axis(self.axis, len(scores.shape))] - 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropy(Labelled):
-    """loss = -log softmax(scores)[label], whose gradient is softmax(scores) - one_hot(label)."""
+    """loss = -sum(target * log softmax(scores)), whose gradient is softmax(scores) - target.
+
+    Over K classes, target = (1 - label_smoothing) * one_hot(label) + label_smoothing / K.
+    """
+
+    label_smoothing: float = 0.0
 
     backward_needs = ()
 
+    def __post_init__(self) -> None:
+        smoothing = self.label_smoothing
+        require(0 <= smoothing <= 1, f"label_smoothing must be between 0 and 1, got {smoothing}")
+
     class Saved(NamedTuple):
-        probabilities: Array  # classes last, and 0 at padded positions
-        one_hot: Array
-        count: Array  # type: ignore[assignment]
+        error: Array  # classes last, and 0 at positions that are not valid
+        divisor: Array
 
     @checked
     def forward(self, scores: Array, labels: Array, lengths: Array | None = None) -> tuple[Array, Saved]:
         scores, valid = self.classes_last(scores), self.valid(labels, lengths)[..., None]
+        classes, smoothing = scores.shape[-1], float(self.label_smoothing)
         # Padding is dropped by selection: multiplying by 0 would let a NaN through.
         log_probabilities = log_softmax(np.where(valid, scores, 0), axis=-1)
-        one_hot = valid & (labels[..., None] == np.arange(scores.shape[-1], like=labels))
-        count = np.maximum(sample_sum(valid), 1).astype(scores.dtype)
-        loss = -sample_sum(np.where(one_hot, log_probabilities, 0)) / count
-        return loss, self.Saved(np.where(valid, np.exp(log_probabilities), 0), one_hot, count)
+        one_hot = (labels[..., None] == np.arange(classes, like=labels)).astype(scores.dtype)
+        target = np.where(valid, (1 - smoothing) * one_hot + smoothing / classes, 0)
+        divisor = self.divisor(valid).astype(scores.dtype)
+        loss = -sample_sum(target * np.where(target != 0, log_probabilities, 0)) / divisor
+        return loss, self.Saved(np.where(valid, np.exp(log_probabilities), 0) - target, divisor)
 
     def backward(self, saved: Saved, dloss: Array) -> tuple[Array, None, None]:
-        error = saved.probabilities - saved.one_hot
-        dscores = error * per_sample(dloss / saved.count, error.ndim)
-        return np.moveaxis(dscores, -1, array_axis(self.axis, error.ndim)), None, None
+        dscores = saved.error * per_sample(dloss / saved.divisor, saved.error.ndim)
+        return np.moveaxis(dscores, -1, array_axis(self.axis, dscores.ndim)), None, None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CategoricalAccuracy(Labelled):
-    """The share of labels that have the highest score. A tie goes to the lowest class."""
+    """The share of labels that are among the ``top_k`` highest scores. A tie goes to the lowest class."""
+
+    top_k: int = 1
 
     differentiable = False
 
+    def __post_init__(self) -> None:
+        require_count("top_k", self.top_k)
+
     @checked
     def forward(self, scores: Array, labels: Array, lengths: Array | None = None) -> tuple[Array, None]:
-        valid = self.valid(labels, lengths)
-        right = valid & (self.classes_last(scores).argmax(axis=-1) == labels)
-        return (sample_sum(right) / np.maximum(sample_sum(valid), 1)).astype(scores.dtype), None
+        scores, valid = self.classes_last(scores), self.valid(labels, lengths)
+        scores = np.where(scores == scores, scores, np.inf)  # as in an argmax, a NaN is highest
+        classes, labels = np.arange(scores.shape[-1], like=labels), labels[..., None]
+        own = np.where(classes == labels, scores, 0).sum(axis=-1, keepdims=True)
+        ahead = np.where(classes < labels, scores >= own, scores > own).sum(axis=-1)
+        return (sample_sum(valid & (ahead < self.top_k)) / self.divisor(valid)).astype(scores.dtype), None
 
 
 @dataclass(frozen=True)
@@ -140,6 +175,14 @@ class Paired(CheckedOp):
     def declare_axes(self, *shapes: Any) -> Signature:
         return Signature("n..., n... -> n", mean="..." if self.averages else "")
 
+    def reduce(self, terms: Array) -> Array:
+        """From a loss for each entry to one for each sample."""
+        return sample_sum(terms) / (max(prod(terms.shape[1:]), 1) if self.averages else 1)
+
+    def spread(self, dloss: Array, shape: Shape) -> Array:
+        """The adjoint of ``reduce``, shaped to broadcast."""
+        return per_sample(dloss, len(shape)) / (max(prod(shape[1:]), 1) if self.averages else 1)
+
     def output_shapes(self, prediction: Shape, truth: Shape) -> tuple[Shape]:
         require_shape("truth", truth, prediction)
         return (prediction[:1],)
@@ -153,12 +196,70 @@ class MeanSquaredError(Paired):
 
     @checked
     def forward(self, prediction: Array, truth: Array) -> tuple[Array, Pair]:
-        return sample_sum((prediction - truth) ** 2) / max(prod(truth.shape[1:]), 1), Pair(prediction, truth)
+        return self.reduce((prediction - truth) ** 2), Pair(prediction, truth)
 
     def backward(self, saved: Pair, dloss: Array) -> tuple[Array, Array]:
         error = saved.prediction - saved.truth
-        dprediction = 2 * error * per_sample(dloss, error.ndim) / max(prod(error.shape[1:]), 1)
+        dprediction = 2 * error * self.spread(dloss, error.shape)
         return dprediction, -dprediction
+
+
+@dataclass(frozen=True)
+class MeanAbsoluteError(Paired):
+    """loss = the mean of |prediction - truth| over a sample. Its gradient is 0 where the two are equal."""
+
+    averages = True
+
+    @checked
+    def forward(self, prediction: Array, truth: Array) -> tuple[Array, Pair]:
+        return self.reduce(np.abs(prediction - truth)), Pair(prediction, truth)
+
+    def backward(self, saved: Pair, dloss: Array) -> tuple[Array, Array]:
+        dprediction = np.sign(saved.prediction - saved.truth) * self.spread(dloss, saved.truth.shape)
+        return dprediction, -dprediction
+
+
+@dataclass(frozen=True)
+class SigmoidBinaryCrossEntropy(Paired):
+    """loss = the mean of -t log sigmoid(z) - (1 - t) log sigmoid(-z) over a sample, for logits z."""
+
+    averages = True
+
+    @checked
+    def forward(self, prediction: Array, truth: Array) -> tuple[Array, Pair]:
+        # -log sigmoid(z) = max(-z, 0) + log(1 + exp(-|z|)), in which nothing overflows.
+        linear = np.where(prediction > 0, 1 - truth, -truth) * prediction
+        return self.reduce(linear + np.log1p(np.exp(-np.abs(prediction)))), Pair(prediction, truth)
+
+    def backward(self, saved: Pair, dloss: Array) -> tuple[Array, Array]:
+        z, truth = saved
+        dloss, small = self.spread(dloss, z.shape), np.exp(-np.abs(z))
+        tail = small / (1 + small)  # sigmoid(-|z|), which keeps its digits when the prediction is sure
+        return np.where(z > 0, 1 - truth - tail, tail - truth) * dloss, -z * dloss
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Paired):
+    """loss = the mean of -t log(p) - (1 - t) log(1 - p) over a sample, for probabilities p.
+
+    As in PyTorch, a logarithm is at least -100 and the gradient's denominator at least 1e-12.
+    """
+
+    averages = True
+
+    @checked
+    def forward(self, prediction: Array, truth: Array) -> tuple[Array, Pair]:
+        yes, no = self.logarithms(prediction)
+        return -self.reduce(truth * yes + (1 - truth) * no), Pair(prediction, truth)
+
+    def backward(self, saved: Pair, dloss: Array) -> tuple[Array, Array]:
+        p, truth = saved
+        dloss, (yes, no) = self.spread(dloss, p.shape), self.logarithms(p)
+        return (p - truth) / np.maximum(p * (1 - p), 1e-12) * dloss, (no - yes) * dloss
+
+    def logarithms(self, p: Array) -> tuple[Array, Array]:
+        with np.errstate(divide="ignore"):
+            return np.maximum(np.log(p), -100), np.maximum(np.log1p(-p), -100)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class ChannelwiseScaleBias(CheckedOp):
         return (x,)
 
 
-def require_channels(x: Shape, **vectors: Shape) -> None:
+def require_channels(x: Shape, **vectors: Shape | None) -> None:
     """x must have a channel axis, and each vector one value for each channel."""
     require(len(x) >= 2, f"x must have a batch axis and a channel axis, got shape {x}")
     for name, shape in vectors.items():

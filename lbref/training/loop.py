@@ -49,7 +49,9 @@ def as_metrics(network: Network, given: Any) -> dict[str, Layer]:
             losses = [layer for layer in network.loss_layers if isinstance(layer, SoftmaxCrossEntropy)]
             require(len(losses) == 1, 'the metric "accuracy" needs one SoftmaxCrossEntropy as the loss')
             scores, labels, lengths = losses[0].operands
-            return Accuracy(scores, labels, losses[0].op.axis, lengths)
+            return Accuracy(
+                scores, labels, losses[0].op.axis, lengths, ignore_index=losses[0].op.ignore_index
+            )
         if not isinstance(metric, Layer | str):
             raise TypeError(f'a metric must be a layer, a layer\'s name or "accuracy", got {metric!r}')
         return metric if isinstance(metric, Layer) else network.layer(metric)

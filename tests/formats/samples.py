@@ -175,6 +175,24 @@ SAMPLES = COMMON | {
     "attention_alone": lambda: lb.ScaledDotProductAttention(
         x(2, 4), x(3, 4, name="k"), x(3, 6, name="v"), 2, causal=True, bias=x(2, 1, 3, name="b"), scale=0.5
     ),
+    "rms_norm": lambda: lb.RMSNorm(lb.RMSNorm(x(None, 2, 3), 1, 0.125), has_scale=False),
+    "bare_layer_norm": lambda: lb.LayerNorm(lb.LayerNorm(x(2, 3), has_bias=False), 0, has_scale=False),
+    "group_norm": lambda: lb.GroupNorm(lb.GroupNorm(x(6, None, 2), 3, 0.125), 2, has_bias=False),
+    "instance_norm": lambda: lb.InstanceNorm(lb.InstanceNorm(x(3, 4, 2), 0.125, True, True)),
+    "entrywise_batch_norm": lambda: lb.EntrywiseBatchNormalization(x(2, 3), 0.5, 0.125, "unbiased"),
+    "response_norm": lambda: lb.LocalResponseNormalization(x(6, 2, 3), 3, 0.5, 0.625, 2),
+    "absolute_error": lambda: lb.MeanAbsoluteError(x(2, 3), x(2, 3, name="truth")),
+    "binary_cross_entropy": lambda: [
+        y
+        for z, t in [(x(2, 3), lb.Sigmoid(x(2, 3, name="truth")))]
+        for y in (lb.SigmoidBinaryCrossEntropy(z, t), lb.BinaryCrossEntropy(lb.Sigmoid(z), t))
+    ],
+    "smoothed_loss": lambda: [
+        lb.SoftmaxCrossEntropy(z, t, -1, ignore_index=1, reduction=reduction, label_smoothing=0.25)
+        for z, t in [(x(4, 3), integers(4, name="labels"))]
+        for reduction in ("mean", "sum")
+    ],
+    "top_k_accuracy": lambda: lb.Accuracy(x(5, 4), integers(4, name="labels"), ignore_index=0, top_k=2),
     "applied": lambda: lb.Apply(lb.ops.LeakyRelu(0.5), x(3)),
 }
 

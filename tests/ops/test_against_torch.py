@@ -1,7 +1,5 @@
 """Every case of every op, forward and backward, against PyTorch's float64 and its autograd."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -84,11 +82,42 @@ def labelled(measure):
         results = [scores[:0].flatten()]
         for n, (own, truth) in enumerate(zip(scores, labels.long())):
             own, truth = (own, truth) if lengths is None else (own[: lengths[n]], truth[: lengths[n]])
-            total = measure(own.reshape(-1, scores.shape[-1]), truth.flatten())
-            results.append(total[None] / max(truth.numel(), 1))
+            kept = truth.flatten() != (-1 if op.ignore_index is None else op.ignore_index)
+            total = measure(op, own.reshape(-1, scores.shape[-1])[kept], truth.flatten()[kept])
+            results.append(total[None] / (max(int(kept.sum()), 1) if op.reduction == "mean" else 1))
         return torch.cat(results)
 
     return per_sample
+
+
+def top_k_hits(op, scores, labels):
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.top_k]
+    return (best == labels[:, None]).double().sum()
+
+
+def affine(y, scale, bias):
+    return y * (1 if scale is None else scale) + (0 if bias is None else bias)
+
+
+def layer_norm(norm):
+    return lambda op, x, *weights: affine(norm(x, x.shape[1:][op.start_dim :], eps=op.epsilon), *weights)
+
+
+def channel_affine(y, scale, bias):
+    return affine(y.movedim(1, -1), scale, bias).movedim(-1, 1)
+
+
+def grouped(op, x):
+    return x.unflatten(1, (x.shape[1] // op.group_size, op.group_size)).flatten(2)
+
+
+def group_normalize(op, x, centre, offset, square, *weights):
+    y = (grouped(op, x) - (centre + offset)[..., None]) * (square - offset**2 + op.epsilon).rsqrt()[..., None]
+    return channel_affine(y.reshape(x.shape), *weights)
+
+
+def sample_mean(loss):
+    return lambda op, a, b: loss(a, b, reduction="none").flatten(1).mean(1)
 
 
 def batch_normalization(op, x, scale, bias, mean, variance):
@@ -154,7 +183,20 @@ def sample_sum(x):
 
 ORACLES = {
     ops.Gelu: lambda op, x: F.gelu(x, approximate="tanh" if op.approximate else "none"),
-    ops.LayerNorm: lambda op, x, scale, bias: F.layer_norm(x, scale.shape, scale, bias, op.epsilon),
+    ops.LayerNorm: layer_norm(F.layer_norm),
+    ops.RMSNorm: layer_norm(F.rms_norm),
+    ops.GroupNorm: lambda op, x, *w: channel_affine(
+        F.group_norm(x, x.shape[1] // op.group_size, eps=op.epsilon), *w
+    ),
+    ops.GroupMean: lambda op, x: grouped(op, x).mean(2),
+    ops.GroupMoments: lambda op, x, c: tuple(((grouped(op, x) - c[..., None]) ** p).mean(2) for p in (1, 2)),
+    ops.GroupNormalize: group_normalize,
+    ops.LocalResponseNormalization: lambda op, x: F.local_response_norm(x[..., None], *vars(op).values())[
+        ..., 0
+    ],
+    ops.MeanAbsoluteError: sample_mean(F.l1_loss),
+    ops.BinaryCrossEntropy: sample_mean(F.binary_cross_entropy),
+    ops.SigmoidBinaryCrossEntropy: sample_mean(F.binary_cross_entropy_with_logits),
     ops.Add: lambda op, a, b: torch.vmap(torch.add)(a, b) if len(a) else a + b[:, None],
     ops.MatMul: lambda op, a, b: torch.vmap(torch.matmul)(a, b) if len(a) else a @ b,
     ops.NegativeLogLikelihood: lambda op, x, truth: -torch.xlogy(truth, x.exp()).flatten(1).sum(1),
@@ -177,10 +219,12 @@ ORACLES = {
     ops.Embedding: lambda op, indices, table: F.embedding(indices, table, op.padding_idx),
     ops.EntrywiseScaleBias: lambda op, x, scale, bias: torch.addcmul(bias, x, scale),
     ops.ChannelwiseScaleBias: lambda op, x, scale, bias: torch.addcmul(*channels(x, bias, scale), x),
-    ops.SoftmaxCrossEntropy: labelled(functools.partial(F.cross_entropy, reduction="sum")),
-    ops.CategoricalAccuracy: labelled(lambda scores, labels: (scores.argmax(1) == labels).double().sum()),
+    ops.SoftmaxCrossEntropy: labelled(
+        lambda op, *x: F.cross_entropy(*x, reduction="sum", label_smoothing=op.label_smoothing)
+    ),
+    ops.CategoricalAccuracy: labelled(top_k_hits),
     ops.ArgMax: lambda op, x: x.argmax(op.axis + (op.axis >= 0)),
-    ops.MeanSquaredError: lambda op, a, b: F.mse_loss(a, b, reduction="none").flatten(1).mean(1),
+    ops.MeanSquaredError: sample_mean(F.mse_loss),
     ops.CrossEntropy: lambda op, prediction, truth: -sample_sum(torch.xlogy(truth, prediction)),
     ops.SquaredNorm: lambda op, x: x.square().sum(),
     ops.Objective: lambda op, *terms: sum(scale * term.sum() for scale, term in zip(op.scales, terms)),

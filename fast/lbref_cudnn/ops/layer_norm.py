@@ -3,7 +3,7 @@
 from typing import Any
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec
+from lbref.backend import Buffers, Call, Problem, Spec, Unsupported
 
 from ..kernel import GpuKernel, twins
 from ..loops import Loop, team_for
@@ -49,6 +49,8 @@ class LayerNorm(GpuKernel):
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
+        if None in self.inputs:
+            raise Unsupported("it needs both a scale and a bias")
         self.row_major()
         self.needs_inputs, width = (0, 1), self.inputs[1].size
         self.rows, self.sizes = self.inputs[0].size // width, {"width": width, **team_for(width, 1)}

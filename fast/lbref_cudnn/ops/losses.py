@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec
+from lbref.backend import Buffers, Call, Problem, Spec, Unsupported
 from lbref.ops.base import array_axis
 
 from ..kernel import GpuKernel, around, optional, shared_scratch, twins
@@ -33,6 +33,8 @@ class SoftmaxCrossEntropy(GpuKernel):
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
+        if self.op != type(self.op)(self.op.axis):
+            raise Unsupported("it has only the plain mean over all labels")
         scores, labels = self.inputs[:2]
         axis = array_axis(self.op.axis, scores.ndim)
         self.row_major()

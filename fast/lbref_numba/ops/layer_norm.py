@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Spec
+from lbref.backend import Buffers, Call, Spec, Unsupported
 from lbref.ops import Array
 
 from ..jit.loop import loop
@@ -65,6 +65,8 @@ def normalize_backward(
 @twins.of(ops.LayerNorm)
 class LayerNorm(LoopKernel):
     def plan(self) -> None:
+        if None in self.inputs:
+            raise Unsupported("it needs both a scale and a bias")
         x, scale, _ = self.inputs
         outer = x.ndim - scale.ndim
         self.lay_out((*[axis for axis in x.order if axis < outer], *range(outer, x.ndim)), [0])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Spec
+from lbref.backend import Buffers, Call, Spec, Unsupported
 from lbref.ops import Array
 from lbref.ops.base import array_axis
 
@@ -107,6 +107,8 @@ class Labelled(LoopKernel):
     """The scores are a matrix with a row for each label."""
 
     def plan(self) -> None:
+        if self.op != type(self.op)(self.op.axis):
+            raise Unsupported("it has only the plain mean over all labels")
         scores, labels = self.inputs[:2]
         self.lay_out(innermost((array_axis(self.op.axis, scores.ndim),), scores.ordered()), [0], [])
         self.lay_out(None, [1], [])

@@ -54,6 +54,8 @@ class LayerNorm(Norm):
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
+        if None in self.inputs:
+            raise Unsupported("it needs both a scale and a bias")
         self.inputs = [spec.ordered() for spec in self.inputs]
         x, scale, _ = self.inputs
         rows = Spec((x.size // scale.size,), FLOAT32)

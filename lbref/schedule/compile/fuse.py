@@ -23,6 +23,11 @@ def offers(nodes: Sequence[Node], backend: Backend, readers: Counter[Tensor]) ->
             merged = _batch_normalization(moments, average, normalize)
             yield from ((fused, count + 2) for fused, count in offers([merged, *nodes[3:]], backend, readers))
             yield merged, 3
+    if types[:3] == (ops.GroupMean, ops.GroupMoments, ops.GroupNormalize) and backend.fuses((ops.GroupNorm,)):
+        mean, moments, normalize = nodes[:3]
+        if normalize.inputs[:4] == (*mean.inputs, *mean.outputs, *moments.outputs):
+            op = ops.GroupNorm(normalize.op.group_size, normalize.op.epsilon)
+            yield replace(normalize, op=op, inputs=(*mean.inputs, *normalize.inputs[4:])), 3
     linked = 1
     while linked < len(nodes) and _follows(nodes[:linked], nodes[linked], readers):
         linked += 1
