@@ -54,8 +54,8 @@ class Attention(CheckedOp):
         counter: Array | None = None,
     ) -> tuple[Array, Saved]:
         scores, seen = self.scores(q, k, lengths, bias)
-        largest = scores.max(axis=-1, initial=np.finfo(q.dtype).min)
-        total = np.exp(scores - largest[..., None]).sum(axis=-1)
+        largest = scores.max(axis=-1, initial=-np.inf)
+        total = powers(scores, largest).sum(axis=-1)
         p = probabilities(scores, seen, largest, total) * self.dropout(counter, scores)
         y = join_heads(product(p, split_heads(v, self.num_heads), seen))
         return y, self.Saved((q, k, v, lengths, bias, counter), y, largest, total)
@@ -151,9 +151,14 @@ class Attention(CheckedOp):
         require_range("lengths", lengths, 0, self.origin[3] + k.shape[1])
 
 
+def powers(scores: Array, largest: Array) -> Array:
+    """exp(score - largest), which cannot overflow."""
+    return np.exp(scores - np.where(largest == -np.inf, 0, largest)[..., None])
+
+
 def probabilities(scores: Array, seen: Array, largest: Array, total: Array) -> Array:
     """The softmax of the scores. ``total`` is at least 1, unless the query sees no key."""
-    return np.where(seen, np.exp(scores - largest[..., None]) / np.maximum(total, 1)[..., None], 0)
+    return np.where(seen, powers(scores, largest) / np.maximum(total, 1)[..., None], 0)
 
 
 def product(a: Array, b: Array, seen: Array) -> Array:

@@ -5,7 +5,9 @@ import pytest
 
 import lbref as lb
 from lbref import ops
+from lbref.backend import Twin
 from lbref.ops.attention import join_heads, split_heads
+from tests.conftest import available
 
 close = np.testing.assert_allclose
 
@@ -14,9 +16,17 @@ def draw(rng, *shapes):
     return [rng.standard_normal(shape) for shape in shapes]
 
 
-def both_ways(op, *inputs):
-    y, saved = op.forward(*inputs)
-    return y, *op.backward(saved, np.cos(np.arange(y.size)).reshape(y.shape))[:3]
+@pytest.fixture(params=["reference", "numba"])
+def both_ways(request):
+    """y, dq, dk and dv in float32: from the op itself, or from its twin."""
+
+    def run(op, q, k, v, lengths=None, bias=None):
+        op = op if request.param == "reference" else Twin(op, lb.get_backend(available(request.param)))
+        q, k, v, bias = (x if x is None else np.asarray(x, np.float32) for x in (q, k, v, bias))
+        y, saved = op.forward(q, k, v, lengths and np.array(lengths), bias, None)
+        return y, *op.backward(saved, np.cos(np.arange(y.size, dtype=y.dtype)).reshape(y.shape))[:3]
+
+    return run
 
 
 def rotated(torch, x):
@@ -86,7 +96,7 @@ def test_cached_decoding_gives_the_last_rows_of_the_full_pass(rng, rotary):
     close(model.predict({"q": x[:, 3:], "kv": x})["y"], model.predict({"q": x, "kv": x})["y"][:, 3:])
 
 
-def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient(rng):
+def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient(rng, both_ways):
     q, k, v = draw(rng, *[(1, 3, 4)] * 3)
     for result in both_ways(ops.Attention(2), q, k, v, [0]):
         assert not result.any()
@@ -97,18 +107,26 @@ def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient(rng):
 
 
 @pytest.mark.parametrize("rubbish", [np.nan, np.inf])
-def test_a_hidden_key_has_no_effect_whatever_it_holds(rng, rubbish):
+def test_a_hidden_key_has_no_effect_whatever_it_holds(rng, both_ways, rubbish):
     q, k, v = draw(rng, *[(1, 2, 4)] * 3)
     expected = both_ways(ops.Attention(2), q, k[:, :1], v[:, :1])
     k[:, 1] = v[:, 1] = rubbish
     for hiding in ([1],), (None, [[0, -np.inf]]):
         for got, right in zip(both_ways(ops.Attention(2), q, k, v, *hiding), expected):
-            close(got[:, : right.shape[1]], right, 0, 1e-14)
+            close(got[:, : right.shape[1]], right, 0, 1e-6)
             assert not got[:, right.shape[1] :].any()
     with np.errstate(invalid="ignore"):
         y, dq, *_ = both_ways(ops.Attention(2, causal=True), q, k, v)
-    close(y[:, 0], v[:, 0])
+    close(y[:, 0], v[:, 0], 1e-6)
     assert np.isfinite(dq[:, 0]).all() and not np.isfinite(y[:, 1]).any()
+
+
+@pytest.mark.parametrize("bias", [-1e9, np.finfo(np.float32).min])
+def test_a_huge_bias_on_every_key_leaves_a_mean_in_both_passes(rng, both_ways, bias):
+    q, k, v = draw(rng, *[(1, 3, 4)] * 3)
+    y, _, _, dv = both_ways(ops.Attention(2), q, k, v, None, np.full((1, 3), bias))
+    close(y[0], [v[0].mean(axis=0)] * 3, 0, 1e-6)
+    close(dv[0], [np.cos(np.arange(12)).reshape(3, 4).mean(axis=0)] * 3, 0, 1e-6)
 
 
 def test_dropout_drops_its_share_of_the_probabilities_and_differs_by_step_sample_and_head():

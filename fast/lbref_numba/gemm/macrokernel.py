@@ -8,7 +8,7 @@ from lbref.ops import Array
 from ..jit import LANES
 from ..jit.unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 from ..memory import LINE, scatter_tables
-from .microkernel import LEAST_SUMS, TILE_ROWS, microkernel, tile_width
+from .microkernel import microkernel, row_tiles, tallest, tile_width
 from .partition import runs
 
 
@@ -86,7 +86,6 @@ def macrokernel(
 ) -> None:
     """``multiply``, for ``panels`` runs of ``width`` columns. Each stays in the cache as A goes by."""
     vectors = [(lane, width - lane) for lane in range(0, width, LANES)]
-    tallest = TILE_ROWS.get(len(vectors)) or LEAST_SUMS // len(vectors)
 
     def load(start: Floats) -> list[Vector]:
         return [(start + lane).load(count) for lane, count in vectors]
@@ -98,7 +97,9 @@ def macrokernel(
         for place, lane in itertools.product(places, range(0, width, LINE)):
             (c + place + lane).prefetch()
         prefetched: list[Any] = list(range(0, width if prefetches else 0, LINE))
-        if len(prefetched) > 1 and height == tallest > 2:  # several tiles, which take a cache line each
+        if (
+            len(prefetched) > 1 and height == tallest(len(vectors)) > 2
+        ):  # several tiles, which take a cache line each
             prefetched = [top // height % len(prefetched) * LINE]
 
         def entry_of_a(i: int, j: int, k: Int) -> Vector:
@@ -126,8 +127,5 @@ def macrokernel(
 
     for n in span(batch):
         for panel in span(panels):
-            left_over = rows
-            for height in (tallest, *[lower for lower in (4, 2, 1) if lower < tallest]):
-                for t in span(left_over // height):
-                    tile(n, rows - left_over + t * height, height, first_column + panel * width)
-                left_over %= height
+            for top, height in row_tiles(rows, len(vectors)):
+                tile(n, top, height, first_column + panel * width)

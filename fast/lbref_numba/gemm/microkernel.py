@@ -1,6 +1,6 @@
 """The innermost loop of every matrix product: a tile of sums that stays in the vector registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..jit import LANES, REGISTERS
 from ..jit.unrolled import Int, Sum, Vector, span
@@ -18,9 +18,24 @@ def tile_width(rows: int) -> int:
     return max(NR, LEAST_SUMS // rows * LANES if rows <= 2 else 0)
 
 
+def tallest(vectors: int) -> int:
+    """The rows of a whole tile that is so many vectors wide."""
+    return TILE_ROWS.get(vectors) or LEAST_SUMS // vectors
+
+
+def row_tiles(rows: Int | int, vectors: int) -> Iterator[tuple[Int, int]]:
+    """Emit loops over the first row and the height of each tile: whole ones, then ever lower ones."""
+    left_over = rows
+    for height in (tallest(vectors), *[lower for lower in (4, 2, 1) if lower < tallest(vectors)]):
+        if isinstance(left_over, Int) or left_over >= height:
+            for t in span(left_over // height):
+                yield t * height + (rows - left_over), height
+        left_over %= height
+
+
 def microkernel(
     sums: Sequence[Sequence[Sum]],
-    depth: Int,
+    depth: Int | int,
     a: Callable[[int, int, Int], Vector],
     b: Callable[[Int], Sequence[Vector]],
     multiply_add: Callable[[Vector, Vector, Vector], Vector] = lambda total, a, b: total + a * b,

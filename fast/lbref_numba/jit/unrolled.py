@@ -55,7 +55,7 @@ class Sum:
         code().store(value.value, self.slot)
 
 
-def span(count: Int) -> Iterator[Int]:
+def span(count: Int | int) -> Iterator[Int]:
     """``range(count)``, as a loop in the machine code. Its body runs once in Python."""
     builder, before = code(), code().block
     test, body, after = (builder.append_basic_block() for _ in range(3))

@@ -81,5 +81,5 @@ class RoundedFactors(Kernel):
 
 
 LINEAR = ops.Convolution, ops.Deconvolution, ops.FullyConnected, ops.ChannelwiseFullyConnected, ops.MatMul
-for kind in (*LINEAR, ops.RNN, ops.GRU, ops.LSTM):
+for kind in (*LINEAR, ops.Attention, ops.RNN, ops.GRU, ops.LSTM):
     twins.of(kind, precision="bfloat16")(RoundedFactors)
