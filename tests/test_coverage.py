@@ -20,7 +20,7 @@ from lbref_onednn import native
 from tests.conftest import available
 from tests.formats.samples import SAMPLES
 
-FAMILIES = {ops.Chain, ops.Recurrent, ops.Signature, int8.Coding}
+FAMILIES = {ops.Chain, ops.Formula, ops.Recurrent, ops.Signature, int8.Coding}
 EXPORTED = [*vars(ops).values(), *vars(int8).values()]
 OPS = {x for x in EXPORTED if isinstance(x, type) and dataclasses.is_dataclass(x) and x not in FAMILIES}
 LAYERS = {x for x in vars(lb).values() if isinstance(x, type) and issubclass(x, lb.Layer)} - {lb.Layer}

@@ -1,30 +1,10 @@
-"""Sums and products of two layers, whose dims broadcast as in NumPy: ``a + b`` and ``a @ b``."""
+"""The matrix product of two layers: ``a @ b``."""
 
-from numbers import Real
 from typing import Any
 
 from .. import ops
 from .base import Layer, Lowering
 from .graph import Tensor
-from .sources import Constant
-
-
-def operand(value: Any) -> Any:
-    """A number as a layer."""
-    return Constant(float(value), ()) if isinstance(value, Real) else value
-
-
-class Add(Layer):
-    """``a + b``. Their dims broadcast as in NumPy, and the batch axis takes no part in that."""
-
-    op = ops.Add()
-
-    def __init__(self, a: Layer, b: Layer, **options: Any) -> None:
-        super().__init__(a, b, **options)
-
-    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        a, b = parents
-        return emit(ops.Sum() if a.shape == b.shape else self.op, a, b)  # backends fuse a plain sum
 
 
 class MatMul(Layer):

@@ -16,6 +16,7 @@ from ..pytorch_names import explains_keywords
 from .ancestors import LISTED, Ancestors
 from .graph import Graph, Tensor, blame
 from .initializers import Fans, Initializer, as_initializer
+from .operators import Operators
 from .strategy import ParallelStrategy, with_layout
 
 Dims = tuple[int | None, ...]  # a sample's shape; None leaves an axis free
@@ -66,6 +67,11 @@ class Lowering:
     def __call__(self, op: Op, *inputs: Any) -> Tensor:
         return self.outputs(op, *inputs)[0]
 
+    def cast(self, x: Tensor, dtype: Any) -> Tensor:
+        return (
+            x if x.dtype == dtype else self.graph.add(ops.Cast(np.dtype(dtype).name), x, layer=self.name)[0]
+        )
+
     def dropout(self, x: Tensor, keep_prob: float, place: str = "") -> Tensor:
         if not self.training or keep_prob == 1:
             return self(ops.Identity(), x)
@@ -74,7 +80,7 @@ class Lowering:
 
 
 @explains_keywords
-class Layer:
+class Layer(Operators):
     """A node of a network. Every layer takes these keywords:
 
     name
@@ -97,8 +103,6 @@ class Layer:
     probes: ClassVar[Mapping[int, tuple[int, int]]] = {}
     #: The layer's own ops, in training on two samples. An input or a further output has none.
     sketch = Graph()
-    #: NumPy then leaves ``np.float32(1) + layer`` to the layer.
-    __array_ufunc__ = None
     #: Where the batch axis stands in the arrays that a model takes or returns for this layer.
     batch_axis = 0
     #: Arguments that are only another way to give a setting.
@@ -244,13 +248,6 @@ class Layer:
             require(y.shape[:1] == (batch,), f"an output must start with the batch axis, got shape {y.shape}")
             require(0 not in y.shape, f"the output dims {y.shape[1:]} would be empty")
         return graph, outputs
-
-    def __add__(self, other: "Layer | float") -> "Layer":
-        from .arithmetic import Add, operand
-
-        return Add(self, operand(other))
-
-    __radd__ = __add__
 
     def __matmul__(self, other: "Layer") -> "Layer":
         from .arithmetic import MatMul

@@ -25,52 +25,10 @@ class Variadic(Layer):
         require(self.operands and None not in self.operands, "it needs one or more layers as parents")
 
 
-class Relu(Unary):
-    """max(x, 0)."""
-
-    op = ops.Relu()
-
-
-class Sigmoid(Unary):
-    """1 / (1 + exp(-x))."""
-
-    op = ops.Sigmoid()
-
-
-class Tanh(Unary):
-    """tanh(x)."""
-
-    op = ops.Tanh()
-
-
 class StopGradient(Unary):
     """The input, treated as a constant."""
 
     op = ops.StopGradient()
-
-
-class LeakyRelu(Layer):
-    """x where it is positive, and ``negative_slope`` * x elsewhere."""
-
-    def __init__(self, parent: Layer, negative_slope: float = 0.01, **options: Any) -> None:
-        self.op = ops.LeakyRelu(float(negative_slope))
-        super().__init__(parent, **options)
-
-
-class Elu(Layer):
-    """x where it is positive, and ``alpha`` * (exp(x) - 1) elsewhere."""
-
-    def __init__(self, parent: Layer, alpha: float = 1.0, **options: Any) -> None:
-        self.op = ops.Elu(float(alpha))
-        super().__init__(parent, **options)
-
-
-class Gelu(Layer):
-    """x times the standard normal distribution function of x, or with ``approximate`` GPT-2's tanh form."""
-
-    def __init__(self, parent: Layer, approximate: bool = False, **options: Any) -> None:
-        self.op = ops.Gelu(bool(approximate))
-        super().__init__(parent, **options)
 
 
 class Softmax(Layer):
@@ -89,27 +47,10 @@ class LogSoftmax(Layer):
         super().__init__(parent, **options)
 
 
-class Scale(Layer):
-    """``constant`` * x."""
-
-    def __init__(self, parent: Layer, constant: float, **options: Any) -> None:
-        self.op = ops.Scale(float(constant))
-        super().__init__(parent, **options)
-
-
 class Sum(Variadic):
     """The sum of parents that have the same dims."""
 
     op = ops.Sum()
-
-
-class Multiply(Layer):
-    """The entrywise product of two parents that have the same dims."""
-
-    op = ops.Multiply()
-
-    def __init__(self, a: Layer, b: Layer, **options: Any) -> None:
-        super().__init__(a, b, **options)
 
 
 class Dropout(Layer):

@@ -41,16 +41,23 @@ class Input(Layer):
 
 
 class Constant(Layer):
-    """``value`` in every entry of every sample."""
+    """``value`` in every entry of every sample: a real number, or with ``integer`` an integer."""
 
     def __init__(
-        self, value: float, dims: Any = None, hint_layer: Layer | None = None, **options: Any
+        self,
+        value: float,
+        dims: Any = None,
+        hint_layer: Layer | None = None,
+        integer: bool = False,
+        **options: Any,
     ) -> None:
-        self.value, self.dims = float(value), as_dims(dims, hint_layer)
+        self.value, self.dims = (int if integer else float)(value), as_dims(dims, hint_layer)
+        require(not integer or self.value == value, f"Constant: {value} is not an integer")
         super().__init__(**options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        return emit(ops.Constant(self.value, (emit.batch, *self.dims), emit.dtype.name))  # type: ignore[arg-type]
+        dtype = "int64" if isinstance(self.value, int) else emit.dtype.name
+        return emit(ops.Constant(self.value, (emit.batch, *self.dims), dtype))  # type: ignore[arg-type]
 
 
 class WeightsLayer(Layer):

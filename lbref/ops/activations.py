@@ -1,4 +1,4 @@
-"""Nonlinearities. Most derivatives are functions of the output, so the input need not be kept."""
+"""Nonlinearities. Where a derivative is a function of the output, the input need not be kept."""
 
 from dataclasses import dataclass
 from math import pi, sqrt
@@ -6,110 +6,169 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arithmetic import Entrywise
 from .axes import Signature, letters
 from .base import Array, Shape, array_axis, require_shape
 from .calls import CheckedOp, checked
+from .formula import Formula
+from .special import normal_cdf, normal_pdf, sigmoid, softplus
 
 
-class Input(NamedTuple):
-    x: Array
-
-
-class Output(NamedTuple):
-    y: Array
-
-
-def sigmoid(x: Array) -> Array:
-    """1 / (1 + exp(-x)), written so that exp never overflows."""
-    small = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1, small) / (1 + small)
-
-
-def log_softmax(x: Array, axis: int | tuple[int, ...]) -> Array:
-    shifted = x - x.max(axis=axis, keepdims=True)  # changes nothing, but keeps exp from overflowing
-    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
-
-
-@dataclass(frozen=True)
-class Relu(Entrywise):
+class Relu(Formula):
     """y = max(x, 0). The gradient at 0 is 0."""
 
-    backward_needs = ("y",)
+    def value(self, x: Array) -> Array:
+        return np.maximum(x, 0)
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Output]:
-        y = np.maximum(x, 0)
-        return y, Output(y)
-
-    def backward(self, saved: Output, dy: Array) -> tuple[Array]:
-        return (np.where(saved.y > 0, dy, 0),)
+    def gradients(self, dy: Array, y: Array) -> Array:
+        return np.where(y > 0, dy, 0)
 
 
 @dataclass(frozen=True)
-class LeakyRelu(Entrywise):
+class LeakyRelu(Formula):
     """y = x where x > 0, and negative_slope * x elsewhere."""
 
     negative_slope: float = 0.01
 
-    backward_needs = ("x",)
+    def value(self, x: Array) -> Array:
+        return np.where(x > 0, x, self.negative_slope * x)
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Input]:
-        return np.where(x > 0, x, self.negative_slope * x), Input(x)
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return np.where(x > 0, dy, self.negative_slope * dy)
 
-    def backward(self, saved: Input, dy: Array) -> tuple[Array]:
-        return (np.where(saved.x > 0, dy, self.negative_slope * dy),)
+
+class PRelu(Formula):
+    """y = x where x > 0, and slope * x elsewhere."""
+
+    def value(self, x: Array, slope: Array) -> Array:
+        return np.where(x > 0, x, slope * x)
+
+    def gradients(self, dy: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+        return np.where(x > 0, dy, slope * dy), np.where(x > 0, 0, x * dy)
 
 
 @dataclass(frozen=True)
-class Elu(Entrywise):
+class Elu(Formula):
     """y = x where x > 0, and alpha * (exp(x) - 1) elsewhere."""
 
     alpha: float = 1.0
 
-    backward_needs = ("x",)
+    def value(self, x: Array) -> Array:
+        return np.where(x > 0, x, self.alpha * np.expm1(x))
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Input]:
-        return np.where(x > 0, x, self.alpha * np.expm1(np.minimum(x, 0))), Input(x)
-
-    def backward(self, saved: Input, dy: Array) -> tuple[Array]:
-        return (np.where(saved.x > 0, dy, self.alpha * np.exp(np.minimum(saved.x, 0)) * dy),)
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return np.where(x > 0, dy, self.alpha * np.exp(x) * dy)
 
 
-@dataclass(frozen=True)
-class Sigmoid(Entrywise):
+class Selu(Formula):
+    """An ELU, with the alpha and the scale that keep a mean of 0 and a variance of 1."""
+
+    scale, elu = 1.0507009873554805, Elu(1.6732632423543772)
+
+    def value(self, x: Array) -> Array:
+        return self.scale * self.elu.value(x)
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return self.scale * self.elu.gradients(dy, x)
+
+
+class Sigmoid(Formula):
     """y = 1 / (1 + exp(-x))."""
 
-    backward_needs = ("y",)
+    def value(self, x: Array) -> Array:
+        return sigmoid(x)
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Output]:
-        y = sigmoid(x)
-        return y, Output(y)
-
-    def backward(self, saved: Output, dy: Array) -> tuple[Array]:
-        return (saved.y * (1 - saved.y) * dy,)
+    def gradients(self, dy: Array, y: Array) -> Array:
+        return y * (1 - y) * dy
 
 
-@dataclass(frozen=True)
-class Tanh(Entrywise):
+class Tanh(Formula):
     """y = tanh(x)."""
 
-    backward_needs = ("y",)
+    def value(self, x: Array) -> Array:
+        return np.tanh(x)
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Output]:
-        y = np.tanh(x)
-        return y, Output(y)
+    def gradients(self, dy: Array, y: Array) -> Array:
+        return (1 - y * y) * dy
 
-    def backward(self, saved: Output, dy: Array) -> tuple[Array]:
-        return ((1 - saved.y**2) * dy,)
+
+class Softsign(Formula):
+    """y = x / (1 + abs(x))."""
+
+    def value(self, x: Array) -> Array:
+        return x / (1 + abs(x))
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return dy / (1 + abs(x)) ** 2
+
+
+class Softplus(Formula):
+    """y = log(1 + exp(x))."""
+
+    def value(self, x: Array) -> Array:
+        return softplus(x)
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return sigmoid(x) * dy
+
+
+class LogSigmoid(Formula):
+    """y = log(sigmoid(x))."""
+
+    def value(self, x: Array) -> Array:
+        return -softplus(-x)
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return sigmoid(-x) * dy
+
+
+class Silu(Formula):
+    """y = x sigmoid(x), also called Swish."""
+
+    def value(self, x: Array) -> Array:
+        return x * sigmoid(x)
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        gate = sigmoid(x)
+        return gate * (1 + x * (1 - gate)) * dy
+
+
+class Mish(Formula):
+    """y = x tanh(log(1 + exp(x)))."""
+
+    def value(self, x: Array) -> Array:
+        return x * np.tanh(softplus(x))
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        gate = np.tanh(softplus(x))
+        return (gate + x * (1 - gate * gate) * sigmoid(x)) * dy
 
 
 @dataclass(frozen=True)
-class Gelu(Entrywise):
+class HardSigmoid(Formula):
+    """y = alpha * x + beta, kept between 0 and 1."""
+
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    def value(self, x: Array) -> Array:
+        return np.clip(self.alpha * x + self.beta, 0, 1)
+
+    def gradients(self, dy: Array, y: Array) -> Array:
+        return np.where((y > 0) & (y < 1), self.alpha * dy, 0)
+
+
+class HardSwish(Formula):
+    """y = x times (x + 3) / 6, where that factor is kept between 0 and 1."""
+
+    def value(self, x: Array) -> Array:
+        return x * (np.clip(x + 3, 0, 6) * (1 / 6))
+
+    def gradients(self, dy: Array, x: Array) -> Array:
+        return np.where(x <= -3, 0, np.where(x >= 3, dy, (x * (1 / 3) + 0.5) * dy))
+
+
+@dataclass(frozen=True)
+class Gelu(Formula):
     """y = x Phi(x), where Phi is the standard normal distribution function.
 
     ``approximate`` takes Phi(x) = (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, as GPT-2 and LBANN do.
@@ -117,25 +176,29 @@ class Gelu(Entrywise):
 
     approximate: bool = False
 
-    backward_needs = ("x",)
+    def value(self, x: Array) -> Array:
+        return x * self.distribution(x)[0]
 
-    @checked
-    def forward(self, x: Array) -> tuple[Array, Input]:
-        return x * self.distribution(x)[0], Input(x)
-
-    def backward(self, saved: Input, dy: Array) -> tuple[Array]:
-        phi, density = self.distribution(saved.x)
-        return ((phi + saved.x * density) * dy,)
+    def gradients(self, dy: Array, x: Array) -> Array:
+        phi, density = self.distribution(x)
+        return (phi + x * density) * dy
 
     def distribution(self, x: Array) -> tuple[Array, Array]:
         """Phi and its derivative."""
+        if not self.approximate:
+            return normal_cdf(x), normal_pdf(x)
         x = np.clip(x, -40, 40)  # both are constant out there, and the powers of x cannot overflow
-        if self.approximate:
-            phi = sigmoid(sqrt(8 / pi) * (x + 0.044715 * x**3))  # (1 + tanh(u)) / 2 = sigmoid(2 u)
-            return phi, phi * (1 - phi) * sqrt(8 / pi) * (1 + 3 * 0.044715 * x**2)
-        from scipy.special import ndtr
+        phi = sigmoid(sqrt(8 / pi) * x * (1 + 0.044715 * x * x))  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        return phi, phi * (1 - phi) * sqrt(8 / pi) * (1 + 3 * 0.044715 * x * x)
 
-        return ndtr(x), np.exp(-(x**2) / 2) / sqrt(2 * pi)
+
+class Output(NamedTuple):
+    y: Array
+
+
+def log_softmax(x: Array, axis: int | tuple[int, ...]) -> Array:
+    shifted = x - x.max(axis=axis, keepdims=True)  # changes nothing, but keeps exp from overflowing
+    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .arithmetic import Entrywise
 from .axes import Signature, letters
 from .base import Array, Range, Shape, require, require_shape
 from .calls import CheckedOp, checked
+from .formula import Entrywise
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .activations import sigmoid
 from .axes import Signature
 from .base import Array, Shape, require, require_range, require_shape
 from .calls import CheckedOp, checked
 from .recurrent import LSTM
 from .scan import initial
+from .special import sigmoid
 
 
 @dataclass(frozen=True)

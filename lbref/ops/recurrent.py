@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .activations import sigmoid
 from .base import Array, Shape, require
 from .calls import checked
 from .scan import Parameters, Recurrent, State, Trace, initial, input_gradients
+from .special import sigmoid
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """A small network for every kind of layer, with awkward settings, and data for any network."""
 
+import dataclasses
+
 import numpy as np
 
 import lbref as lb
@@ -52,6 +54,34 @@ def activations():
     ]
 
 
+def formulas():
+    """Each function that has no settings, on parents inside its domain."""
+    a, b = lb.Sigmoid(x(2, 3)), lb.Sigmoid(x(3, name="b"))
+    plain = [getattr(lb, kind.__name__) for kind in lb.ops.FORMULAS if not dataclasses.fields(kind)]
+    unary, binary = ([kind for kind in plain if len(kind.arguments()[0]) == n] for n in (1, 2))
+    return [kind(a + 1.0 if kind is lb.Acosh else a) for kind in unary] + [kind(a, b) for kind in binary]
+
+
+def with_numbers():
+    a, b = x(None, 3), x(3, name="b")
+    settings = lb.Clamp(a, -0.5, 0.25), lb.Clamp(a, max=0.5), lb.HardSigmoid(a, 0.25, 0.75), lb.Round(4 * a)
+    chosen = lb.Select(a > 0, b, -2.0), lb.Select(b <= a, 1.5, a)
+    return [1 - a, a / 4, 2 / (a**2 + 1), lb.Maximum(a, 0.5), a * np.array([1, 2, 3]), *settings, *chosen]
+
+
+def integer_arithmetic():
+    a, b = integers(3, name="a"), x(3)
+    counts = (2 * a - 3) // 2, (a - 2) % 3, lb.Select(lb.Equal(a, 1), -100, a), lb.Clamp(a, 0, 1)
+    return [
+        *counts,
+        a / 2,
+        (1 - a) * -1e9 + b,
+        lb.Cast(4 * b, "int64"),
+        lb.Cast(a, "float32"),
+        lb.Cast(b, bool),
+    ]
+
+
 def sequence_scores(kind):
     return kind(x(None, 3), integers(None, name="labels"), axis=-1, lengths=integers(name="lengths"))
 
@@ -96,6 +126,9 @@ SAMPLES = COMMON | {
     "same_pooling": lambda: lb.Pooling(x(2, None), "max", 3, 2, "same"),
     "log_softmax": lambda: lb.LogSoftmax(x(None, 3), -1),
     "cropped_deconvolution": lambda: lb.Deconvolution(x(2, 5), 3, 4, padding=((2, 1),)),
+    "formulas": formulas,
+    "with_numbers": with_numbers,
+    "integer_arithmetic": integer_arithmetic,
     "gelu": lambda: lb.Gelu(x(None, 3)),
     "free_sum": lambda: x(None, 3) + x(3, name="b"),
     "broadcast_products": lambda: [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lbref.ops.activations import sigmoid as exact_sigmoid
+from lbref.ops.special import sigmoid as exact_sigmoid
 
 pytest.importorskip("numba")
 from lbref_numba.jit import vectors

@@ -8,6 +8,7 @@ from lbref.ops.base import as_tuple
 from lbref.verify import Case, records, select
 from lbref.verify.cases.base import weight
 from tests.conftest import optional
+from tests.ops.torch_formulas import FORMULAS
 
 torch = optional("torch")
 F = torch.nn.functional
@@ -182,7 +183,7 @@ def sample_sum(x):
 
 
 ORACLES = {
-    ops.Gelu: lambda op, x: F.gelu(x, approximate="tanh" if op.approximate else "none"),
+    **FORMULAS,
     ops.LayerNorm: layer_norm(F.layer_norm),
     ops.RMSNorm: layer_norm(F.rms_norm),
     ops.GroupNorm: lambda op, x, *w: channel_affine(
@@ -197,19 +198,10 @@ ORACLES = {
     ops.MeanAbsoluteError: sample_mean(F.l1_loss),
     ops.BinaryCrossEntropy: sample_mean(F.binary_cross_entropy),
     ops.SigmoidBinaryCrossEntropy: sample_mean(F.binary_cross_entropy_with_logits),
-    ops.Add: lambda op, a, b: torch.vmap(torch.add)(a, b) if len(a) else a + b[:, None],
     ops.MatMul: lambda op, a, b: torch.vmap(torch.matmul)(a, b) if len(a) else a @ b,
     ops.NegativeLogLikelihood: lambda op, x, truth: -torch.xlogy(truth, x.exp()).flatten(1).sum(1),
-    ops.Relu: lambda op, x: F.relu(x),
-    ops.LeakyRelu: lambda op, x: F.leaky_relu(x, op.negative_slope),
-    ops.Elu: lambda op, x: F.elu(x, op.alpha),
-    ops.Sigmoid: lambda op, x: torch.sigmoid(x),
-    ops.Tanh: lambda op, x: torch.tanh(x),
     ops.Softmax: over_classes(F.softmax),
     ops.LogSoftmax: over_classes(F.log_softmax),
-    ops.Sum: lambda op, *terms: torch.stack(terms).sum(0),
-    ops.Multiply: lambda op, a, b: a * b,
-    ops.Scale: lambda op, x: x * op.constant,
     ops.Dropout: lambda op, x, mask: x.masked_fill(~mask, 0) / op.keep_prob,
     ops.Convolution: convolution,
     ops.Deconvolution: deconvolution,

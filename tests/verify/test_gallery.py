@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from lbref import ops
 from lbref.verify import compare, gradcheck, select
 from lbref.verify.gallery import BUGS
 
@@ -118,6 +119,8 @@ def test_a_thousand_correct_cases():
     for seed in range(1000):
         case, rng = cases[seed % len(cases)], np.random.default_rng(seed)
         inputs = [x * 10 ** rng.uniform(-2, 1.3) if entries([x]) else x for x in case.draw(seed=seed)]
+        if isinstance(case.op, ops.Formula) and not np.isfinite(case.op.forward(*inputs)[0]).all():
+            inputs = case.draw(seed=seed)  # they have left its domain
         method = ["entries", "lbann"][seed % 2] if entries(inputs) < 100 else "directions"
         report = gradcheck(case.op, *inputs, method=method, seed=seed)
         assert not report.failures, f"{case}, seed {seed}: {report}"

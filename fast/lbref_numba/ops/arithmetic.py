@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call
+from lbref.backend import Buffers, Call, Unsupported
 
 from ..jit.loop import helper
 from ..jit.vectors import maximum, where
@@ -25,6 +25,8 @@ class Entrywise(LoopKernel):
     settings: ClassVar[tuple[str, ...]] = ()
 
     def plan(self) -> None:
+        if len({x.shape for x in self.inputs}) > 1:
+            raise Unsupported("its inputs must have one shape")
         self.lay_out(self.inputs[0].order, range(len(self.inputs)))
         needs, names = self.op.backward_needs or (), self.op.input_names(len(self.inputs))
         self.needs_inputs = [i for i, name in enumerate(names) if name in needs]

@@ -22,6 +22,8 @@ class Entrywise(Float32Kernel):
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
+        if any(x.shape != self.outputs[0].shape for x in self.inputs):
+            raise Unsupported("its inputs must have one shape")
         self.outputs[0] = self.inputs[0]
         self.inputs = [self.inputs[0]] * len(self.inputs)
         self.flat = flat(self.inputs[0])

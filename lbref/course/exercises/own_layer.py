@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ops.activations import sigmoid
+from ...ops.special import sigmoid
 from ...verify import gradcheck
 from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
 

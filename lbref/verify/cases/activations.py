@@ -1,19 +1,7 @@
-from ...ops import Elu, Gelu, LeakyRelu, LogSoftmax, Relu, Sigmoid, Softmax, Tanh
-from .base import SHAPES, Bad, Case, normal, ties
+from ...ops import LogSoftmax, Softmax
+from .base import SHAPES, Bad, Case, normal
 
 CASES: list[Case] = []
-
-for op in Relu(), LeakyRelu(0.2), Elu(0.7), Gelu(), Sigmoid(), Tanh():
-    CASES += [Case(name, op, shape) for name, shape in SHAPES.items()]
-    CASES += [
-        Case("zeros", op, ties(3, 11)),
-        Case("far from zero", op, [[-1e4, -100, -30, -9, -0.5, 0.5, 9, 30, 100, 1e4]]),
-        Case("near zero", op, normal(3, 11, scale=1e-3)),
-        Bad("must hold real numbers", op, [[1j]], error=TypeError),
-    ]
-CASES += [Case("negative slope", LeakyRelu(-0.5), (3, 7))]
-CASES += [Case(f"approximate, {name}", Gelu(True), shape) for name, shape in SHAPES.items()]
-CASES += [Case("approximate, far from zero", Gelu(True), [[-1e4, -30, -9, -0.5, 0.5, 9, 30, 1e4]])]
 
 for kind in Softmax, LogSoftmax:
     CASES += [Case(name, kind(), shape) for name, shape in SHAPES.items()]
