@@ -10,7 +10,7 @@ import xxhash
 from ..backend import Backend, Kernel, Problem, Spec
 from ..layers import Graph, Network, Tensor
 from ..ops import Array, Shape
-from ..ranks.comm import Communicator, Plan
+from ..ranks.comm import Communicator
 from ..schedule import MemoryOptions, Placement, Request
 from . import kernels
 from .agreement import digest, loss_facts, mismatch, model_facts
@@ -81,11 +81,9 @@ class Distributed(Placement):
     # Single numbers
 
     @cached_property
-    def _ballot(self) -> tuple[Array, Plan]:
+    def _ballot(self) -> tuple[Array, Any]:
         answers = np.zeros((self.size, BALLOT))
-        others = [(rank, answers[rank]) for rank in range(self.size) if rank != self.rank]
-        mine = [(rank, answers[self.rank]) for rank, _ in others]
-        return answers, self.comm.plan_exchange(mine, others, "a model's step", counted=False)
+        return answers, self.comm.plan_allgather(answers[self.rank], answers, "a model's step", counted=False)
 
     def _poll(self, *numbers: float) -> list[list[float]]:
         """For each of a few numbers, every rank's."""

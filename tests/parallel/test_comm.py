@@ -1,14 +1,19 @@
 """Every case is a rank function that runs unchanged on threads and on MPI."""
 
 import functools
+import itertools
 import re
 import time
+import tracemalloc
+import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from lbref.parallel import Cluster, MismatchError, RankError, simulate
 from lbref.ranks.comm import Communicator, PeerFailed
+from lbref.ranks.comm.algorithms import ALGORITHMS
 from lbref.ranks.comm.deadlock import Need, Report, find_deadlock
 from lbref.ranks.comm.endpoint import REPORT_AFTER, Endpoint
 from lbref.ranks.comm.threads import Switchboard, ThreadTransport
@@ -51,13 +56,156 @@ def collectives(comm):
     return total.tobytes()
 
 
-def test_collectives_give_the_same_bits_on_every_rank_and_transport(run):
-    assert len({*run(collectives), *simulate(3, collectives)}) == 1
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_collectives_give_the_same_bits_on_every_rank_and_run(run, algorithm):
+    def chosen(comm):
+        return collectives(comm.using(algorithm))
+
+    bits = {*run(chosen), *run(chosen)}
+    assert len(bits) == 1
+    assert algorithm in ("auto", "native") or bits == set(simulate(3, chosen))
 
 
-@pytest.mark.parametrize("size", [1, 2, 16])
+@pytest.mark.parametrize("size", [1, 2, 4, 7, 16])
 def test_collectives_at_other_sizes(size):
-    assert len(set(simulate(size, collectives))) == 1
+    results = simulate(size, lambda comm: [collectives(comm.using(name)) for name in ALGORITHMS])
+    assert results == [results[0]] * size
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ("direct", [0, 2, 2, 2, 2, 2, 2, 2]),
+        ("ring", [0, 14, 0, 0, 0, 0, 0, 0]),
+        ("tree", [0, 8, 8, 0, 8, 0, 0, 0]),
+        ("doubling", [0, 8, 8, 0, 8, 0, 0, 0]),
+    ],
+)
+def test_each_algorithm_takes_its_own_routes(algorithm, expected):
+    def talk(comm):
+        comm.using(algorithm).group(range(8)).allreduce(np.zeros(8, "u1"))
+        return comm.traffic
+
+    first, *_, last = simulate(8, talk)
+    assert first.bytes_to == expected
+    assert last.messages == {"direct": 14, "ring": 14, "tree": 1, "doubling": 3}[algorithm]
+
+
+def test_reductions_and_gathers_are_the_transports_own(run):
+    def calls(comm):
+        transport, seen = comm.endpoint.transport, set()
+
+        def spy(context, signature, *buffers):
+            seen.add((signature.kind, signature.op))
+            return type(transport).collective(transport, context, signature, *buffers)
+
+        with mock.patch.multiple(transport, collective=spy, send=None, post=None):
+            x = values(comm.rank)
+            comm.allreduce(x), comm.reduce(x, op="prod"), comm.reduce_scatter(x)
+            comm.gather(x), comm.allgather(x[: comm.rank]), comm.bcast(x), comm.share(comm.rank)
+        return seen
+
+    assert run(calls)[0] == {
+        *[("allreduce", "sum"), ("allreduce", "max"), ("reduce_scatter", "prod"), ("reduce_scatter", "sum")],
+        *[("gather", ""), ("allgather", "")],
+    }
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8", "i1", "u2", "i4", "i8"])
+def test_reductions_follow_numpy_for_nan_and_overflow(run, dtype):
+    terms = np.tile(np.array([[100, 1, 1, 2], [100, 2, 1, 2], [100, 3, 1, 2]], dtype), 64)
+    if terms.dtype.kind in "fc":
+        terms[[0, 1, 2], [1, 2, 3]] = np.nan
+
+    def reduce(comm):
+        with np.errstate(all="ignore"):
+            for op, ufunc in ("sum", np.add), ("prod", np.multiply), ("max", np.maximum), ("min", np.minimum):
+                expected = ufunc.reduce(terms, dtype=dtype)
+                np.testing.assert_array_equal(comm.allreduce(terms[comm.rank], op), expected, strict=True)
+
+    with warnings.catch_warnings(action="ignore"):
+        run(reduce)
+
+
+def test_overlapping_groups_have_collectives_of_their_own(run):
+    def pairs(comm):
+        groups = [comm.using("native").group(g) for g in ([1, 0], [1, 2], [2, 0, 1]) if comm.rank in g]
+        for _ in range(2):
+            buffers = [np.full(50_000, comm.rank + 1.0) for _ in groups]
+            plans = [group.plan_allreduce(x).start() for group, x in zip(groups, buffers)]
+            for plan in reversed(plans):
+                plan.wait()
+        return [
+            (x[-1], np.hstack(g.allgather(np.full(g.rank, comm.rank))).tolist())
+            for g, x in zip(groups, buffers)
+        ]
+
+    left, right, whole = (3, [0]), (5, [2]), (6, [0, 1, 1])
+    assert run(pairs) == [[left, whole], [left, right, whole], [right, whole]]
+
+
+def test_a_failure_spoils_no_later_run_of_any_group(run):
+    def step(comm, culprit, late):
+        group, x = comm.group([2, 1, 0]), comm.state.setdefault("x", np.empty(400_000))
+        x[:] = 100 if culprit is not None else 1
+        if comm.rank == culprit and not late:
+            raise KeyError
+        plan = group.plan_allreduce(x).start()
+        if comm.rank == culprit:
+            time.sleep(0.02)
+            plan.test()
+            raise KeyError
+        plan.wait()
+        group.barrier()
+        return set(x)
+
+    for culprit, late in itertools.product([0, 2], [False, True]):
+        with pytest.raises(RankError, match=f"^rank {culprit} raised KeyError"):
+            run(step, culprit, late)
+        assert run(step, None, False) == [{3}] * 3
+
+
+def test_a_reduce_scatter_holds_no_memory_between_uses():
+    def held(comm):
+        plan = comm.plan_reduce_scatter(np.zeros((2, 10**6), "u1"))
+        comm.barrier()
+        before = tracemalloc.get_traced_memory()[0]
+        comm.barrier()
+        plan.start().wait()
+        comm.barrier()
+        return before, tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert max(simulate(2, held)[0]) < 4.5e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_message_touches_nothing_beyond_its_receiver(run):
+    def overrun(comm):
+        memory = np.zeros(1 << 17)
+        if comm.rank == 0:
+            comm.plan_exchange([(1, memory + 1)], []).start().wait()
+        if comm.rank == 1:
+            with pytest.raises(MismatchError, match="expected 524288 bytes from rank 0, which sent 1048576"):
+                comm.plan_exchange([], [(0, memory[: 1 << 16])]).start().wait()
+            raise KeyError(f"{memory.sum():.0f} overwritten")
+
+    with pytest.raises(RankError, match="'0 overwritten"):
+        run(overrun)
+
+
+def test_a_late_rank_among_many_costs_one_report_each(monkeypatch):
+    letters, post = [], ThreadTransport.post
+    monkeypatch.setattr(ThreadTransport, "post", lambda *message: letters.append(1) or post(*message))
+
+    def late(comm):
+        time.sleep(2 * REPORT_AFTER * (comm.rank == 0))
+        return comm.allreduce(1)
+
+    assert simulate(256, late, timeout=60) == [256] * 256
+    assert len(letters) == 2 * 255  # to finish
 
 
 def test_any_layout_arrives_with_its_values_and_is_writable(run):
@@ -195,7 +343,14 @@ def test_a_mismatch_is_the_same_error_on_all_ranks_before_data_moves(run, call, 
             lambda c: c.recv(0) if c.rank == 1 else c.plan_allreduce(np.ones(9), name="dw").start().wait(),
             "in dw",
         ),
-        (lambda c: c.plan_allreduce(np.ones(9 + 3 * c.rank)).start().wait(), r"expected \d+ bytes from rank"),
+        (
+            lambda c: c.plan_allreduce(np.ones(9 + 3 * c.rank)).start().wait(),
+            r"disagree.*allreduce.sum. of \d+ f",
+        ),
+        (lambda c: c.using("ring").plan_allreduce(np.ones(9 + 3 * c.rank)).start().wait(), r"expected \d+ b"),
+        (lambda c: c.plan_allreduce(np.ones(9)).start().wait() if c.rank else c.barrier(), "disagree"),
+        (lambda c: c.rank == 1 or c.group([2, 1, 0]).barrier(), "rank 2 waits for rank.* 1 in barrier"),
+        (lambda c: c.using("fast"), "algorithm must be one of"),
         (lambda c: c.send(1, 3), "dest=3 must be a rank from 0 to 2"),
         (lambda c: c.plan_allreduce(np.ones((4, 4))[:, 1]), "C-contiguous"),
         (lambda c: c.group([0, 0, 1, 2]), "no rank twice"),
@@ -230,11 +385,11 @@ def test_slow_ranks_are_not_a_deadlock(run):
 
 def test_only_a_cycle_of_unmet_needs_is_a_deadlock():
     def waiting(me, peer, sent):
-        return Report("in recv", [Need(peer, ("send", me, 0), 1)], {("send", peer, 0): sent})
+        return Report("in recv", [Need((peer,), ("send", me, 0), 1)], {("send", peer, 0): sent})
 
-    assert find_deadlock({0: waiting(0, 1, sent=0), 1: waiting(1, 0, sent=0)})
-    assert not find_deadlock({0: waiting(0, 1, sent=1), 1: waiting(1, 0, sent=0)})
-    assert not find_deadlock({0: waiting(0, 1, sent=0), 1: waiting(1, 2, sent=0)})
+    assert find_deadlock({0: waiting(0, 1, sent=0), 1: waiting(1, 0, sent=0)}, 0)
+    assert not find_deadlock({0: waiting(0, 1, sent=1), 1: waiting(1, 0, sent=0)}, 0)
+    assert not find_deadlock({0: waiting(0, 1, sent=0), 1: waiting(1, 2, sent=0)}, 0)
 
 
 def test_a_timeout_shows_where_each_rank_was(run):

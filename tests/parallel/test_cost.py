@@ -89,8 +89,12 @@ def test_time_by_hand():
     assert model.estimate(3, WIRES, ranks=3).seconds == pytest.approx(2 * (4 * weights) * 2 / 3)
     # Two polls and the two rounds of an allreduce.
     latency = replace(WIRES, latency=1, bandwidth=np.inf)
-    assert model.estimate(8, latency, ranks=8).seconds == 4 * 7
-    assert model.estimate(8, replace(latency, trees=True), ranks=8).seconds == 4 * 3
+    assert model.estimate(8, latency, ranks=8).seconds == 4 * 3
+    for algorithm, rounds in {"direct": 4 * 7, "ring": 6 + 14, "tree": 6 + 6, "doubling": 6 + 3}.items():
+        assert model.estimate(8, replace(latency, algorithm=algorithm), ranks=8).seconds == rounds
+    for algorithm, copies in {"ring": 2 * 5 / 6, "tree": 2 * 3, "doubling": 2 + 2}.items():
+        seconds = model.estimate(6, replace(WIRES, algorithm=algorithm), ranks=6).seconds
+        assert seconds == pytest.approx(copies * 4 * weights, rel=0.03)
 
 
 def test_branches_on_sub_grids_run_at_the_same_time():

@@ -147,7 +147,7 @@ def _itemize(
 
     def poll(phase: str, name: str) -> Item:
         event = Event(COMMUNICATE, phase, "", name)
-        return Item(event, costs.transfer(size - 1, 0, collective=True), name, range(size))
+        return Item(event, costs.allgather(size, 0), name, range(size))
 
     add(poll(FORWARD, "agree"))
     add(Item(Event(COMPUTE, FORWARD, "", "load", live=live[0]), seconds[0]))
@@ -179,10 +179,9 @@ def _item(costs: CostModel, event: Event, moved: Messages, allreduce: bool) -> I
     )
     if not allreduce:
         seconds = costs.transfer(len(peers), nbytes, moved.collective)
-    else:  # a reduce-scatter, the sums, and an allgather
-        seconds = (
-            2 * costs.transfer(len(peers), nbytes / 2, True) + 3 * moved.reduced / costs.memory_bandwidth
-        )
+    else:  # of which a rank sends 2 (P - 1) / P, and the sums
+        size = nbytes * (len(peers) + 1) / (2 * len(peers) or 1)
+        seconds = costs.allreduce(len(peers) + 1, size) + 3 * moved.reduced / costs.memory_bandwidth
     event = event._replace(kind=COMMUNICATE, bytes_to=moved.sent, messages=moved.count)
     return Item(event, seconds, moved.name, peers)
 

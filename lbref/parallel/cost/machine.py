@@ -14,6 +14,7 @@ import numpy as np
 from ...ops.base import require
 from ...ranks.cluster import Cluster
 from ...ranks.comm import Communicator
+from ...ranks.comm.algorithms import ALGORITHMS
 
 T = TypeVar("T")
 
@@ -30,7 +31,8 @@ class CostModel:
 
     Units are seconds and bytes. The defaults stand for one core of a desktop; ``calibrate`` measures yours.
 
-    trees: m messages of a collective cost log2(m + 1) latencies, as in MPI's own. lbref's cost m.
+    trees: m messages of an all-to-all exchange cost log2(m + 1) latencies. lbref's cost m.
+    algorithm: of the reductions and gathers, as for ``Communicator.using``.
     live: a cluster or communicator on which to time kernels, in place of the second formula. A communicator
         stays behind when the cost model leaves its rank.
     """
@@ -41,6 +43,7 @@ class CostModel:
     flop_rate: float = 5e10
     memory_bandwidth: float = 2e10
     trees: bool = False
+    algorithm: str = "auto"
     live: Any = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -48,12 +51,30 @@ class CostModel:
             delay = name in ("latency", "overhead")
             valid = isinstance(value, Real) and (0 <= float(value) < math.inf if delay else float(value) > 0)
             require(valid, f"{name} must be {'finite and at least' if delay else 'above'} 0, got {value!r}")
+        require(
+            self.algorithm in ALGORITHMS, f"algorithm must be one of {ALGORITHMS}, got {self.algorithm!r}"
+        )
         if not isinstance(self.live, Cluster | Communicator | None):
             raise TypeError(f"expected a cluster or a communicator, got {type(self.live).__name__}")
 
     def transfer(self, messages: int, nbytes: float, collective: bool = False) -> float:
         rounds = math.ceil(math.log2(messages + 1)) if collective and self.trees else messages
         return rounds * self.latency + nbytes / self.bandwidth
+
+    def allgather(self, ranks: int, nbytes: float) -> float:
+        """Of ``nbytes`` from all ranks together. A reduce-scatter's messages cost the same."""
+        rounds = ranks - 1 if self.algorithm == "direct" else math.ceil(math.log2(ranks))
+        return self.transfer(rounds, nbytes * (ranks - 1) / ranks)
+
+    def allreduce(self, ranks: int, nbytes: float) -> float:
+        """Its messages. MPI's own is priced as Rabenseifner's: recursive halving, then recursive doubling."""
+        if self.algorithm == "ring":
+            return 2 * (ranks - 1) * self.transfer(1, nbytes / ranks)
+        if self.algorithm == "tree":
+            return 2 * math.ceil(math.log2(ranks)) * self.transfer(1, nbytes)
+        if self.algorithm == "doubling":
+            return (ranks.bit_length() - 1 + 2 * (ranks.bit_count() > 1)) * self.transfer(1, nbytes)
+        return 2 * self.allgather(ranks, nbytes)
 
     def kernel(self, flops: float, nbytes: float) -> float:
         return self.overhead + flops / self.flop_rate + nbytes / self.memory_bandwidth
@@ -112,6 +133,7 @@ def _measure(comm: Communicator) -> CostModel:
         rounds.append([seconds(*probe) for probe in probes])
     latency, large, product, sweep = map(min, zip(*rounds))
     return CostModel(
+        algorithm=comm.algorithm,
         latency=latency,
         bandwidth=LARGE / max(large - latency, latency),
         flop_rate=2 * 512**3 / product,

@@ -44,6 +44,7 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
     try:
         signal.signal(signal.SIGINT, interrupt)  # the engine puts its own handler back after each request
         endpoint.begin(name, epoch)
+        endpoint.link(comm.members, "to begin")  # after a failure, which spares the first collective a wait
         comm.traffic.reset()
         sys.path += [path for path in paths if path not in sys.path]
         if Path(folder).is_dir():

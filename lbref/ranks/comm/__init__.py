@@ -1,8 +1,9 @@
 """Ranks talking to each other.
 
 `Communicator` is what a rank function uses; `simulate` and `world` provide one. Beneath it, `plans`
-replay transfers between ready buffers, `endpoint` does all the waiting, `deadlock` proves when a wait
-cannot end, and `threads` and `mpi` move the bytes.
+replay messages between ready buffers, `algorithms` builds collectives from those, and `native` runs the
+transport's own. `endpoint` does all the waiting, `deadlock` proves when a wait cannot end, and the two
+transports, `threads` and `mpi`, move the bytes.
 """
 
 from .communicator import Communicator

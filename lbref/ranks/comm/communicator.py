@@ -1,16 +1,20 @@
 """What a rank function is given: messages, collectives and plans among a group of ranks."""
 
+import importlib
+import math
 import operator
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from . import plans
+from . import algorithms, plans
 from .endpoint import Endpoint, Receive, Request, Send
 from .errors import MismatchError, name_ranks, ranks_by_text
-from .plans import Pieces, Plan
-from .transport import Buffer, array_module
+from .native import Agreement, Collective
+from .plans import Pieces, Plan, Round, flat, writable
+from .transport import REDUCTIONS, Buffer, Signature, array_module
 
 T = TypeVar("T")
 
@@ -23,17 +27,20 @@ class Communicator:
 
     rank, size:  this rank's number, and how many there are.
     members:     the number that each rank of this group has in the world.
+    algorithm:   how its collectives are carried out: see `using`.
     traffic:     the bytes and messages that this rank has sent in this run, through any group.
     state:       a dict that lasts from one run on a cluster to the next.
     """
 
-    def __init__(self, endpoint: Endpoint, members: Iterable[int] | None = None) -> None:
-        self.endpoint = endpoint
-        self.members = tuple(range(endpoint.transport.size) if members is None else members)
+    def __init__(
+        self, endpoint: Endpoint, members: tuple[int, ...] | None = None, algorithm: str = "auto"
+    ) -> None:
+        self.endpoint, self.members, self.algorithm = endpoint, members or endpoint.everyone, algorithm
         self.rank, self.size = self.members.index(endpoint.rank), len(self.members)
         self.traffic, self.state = endpoint.traffic, endpoint.state
-        self._others = [peer for peer in self.members if peer != endpoint.rank]
-        endpoint.groups[self.members] = self
+        # Between two ranks every algorithm is one swap, and ours needs no staging buffer.
+        self._native = algorithm != "direct" and self.size > (1 if algorithm == "native" else 2)
+        endpoint.groups[self.members, algorithm] = self
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size}>"
@@ -50,7 +57,22 @@ class Communicator:
         members = tuple(self._peer(rank, "a group's rank") for rank in ranks)
         if len(set(members)) < len(members) or self.rank not in ranks:
             raise ValueError(f"a group must list this rank ({self.rank}) and no rank twice, got {ranks}")
-        return self.endpoint.groups.get(members) or Communicator(self.endpoint, members)
+        return self._view(members, self.algorithm)
+
+    def using(self, algorithm: str) -> "Communicator":
+        """The same ranks with another algorithm, which its groups and the models built on it inherit.
+
+        "native" is MPI's own collectives, or shared memory in a simulation. "direct" sends every peer
+        a message. "auto" is "direct" for two ranks and "native" for more, and "ring", "tree" and
+        "doubling" are "auto" with that algorithm for the allreduce.
+        """
+        if algorithm not in algorithms.ALGORITHMS:
+            raise ValueError(f"algorithm must be one of {algorithms.ALGORITHMS}, got {algorithm!r}")
+        return self._view(self.members, algorithm)
+
+    def _view(self, members: tuple[int, ...], algorithm: str) -> "Communicator":
+        known = self.endpoint.groups.get((members, algorithm))
+        return known or Communicator(self.endpoint, members, algorithm)
 
     # Between two ranks
 
@@ -96,7 +118,7 @@ class Communicator:
         self.agree("barrier()")
 
     def agree(self, description: str) -> None:
-        """Raise MismatchError on every rank unless all give the same text. Costs one small message a peer."""
+        """Raise MismatchError on every rank unless all give the same text."""
         self._meet(description, None)
 
     def share(self, value: T) -> list[T]:
@@ -105,8 +127,8 @@ class Communicator:
 
     def bcast(self, array: Buffer = None, root: int = 0) -> Buffer:
         """The root's array, on every rank. What the others pass is ignored."""
-        pieces = self._begin("bcast", root, lambda: [_copy(array)] * self.size if self.rank == root else [])
-        return self._deal("bcast", dict(enumerate(pieces)), [root])[0]
+        mine = self._begin("bcast", root, lambda: [_copy(array)] if self.rank == root else [])
+        return self._gather("bcast", mine[0] if mine else np.empty(0))[root]
 
     def scatter(self, pieces: Sequence[Buffer] | None = None, root: int = 0) -> Buffer:
         """Piece i of the root's `pieces`, on rank i. Their shapes may differ."""
@@ -116,12 +138,12 @@ class Communicator:
     def gather(self, array: Buffer, root: int = 0) -> list[Buffer] | None:
         """The list of all ranks' arrays on the root, and None elsewhere. Their shapes may differ."""
         (array,) = self._begin("gather", root, lambda: [_copy(array)], _dtypes)
-        return self._deal("gather", {root: array}, range(self.size) if self.rank == root else []) or None
+        return self._gather("gather", array, root) or None
 
     def allgather(self, array: Buffer) -> list[Buffer]:
         """The list of all ranks' arrays, on every rank. Their shapes may differ."""
         (array,) = self._begin("allgather", None, lambda: [_copy(array)], _dtypes)
-        return self._deal("allgather", dict.fromkeys(range(self.size), array), range(self.size))
+        return self._gather("allgather", array)
 
     def alltoall(self, pieces: Sequence[Buffer]) -> list[Buffer]:
         """Send piece i to rank i, and return the piece from each rank. Their shapes may differ."""
@@ -158,12 +180,23 @@ class Communicator:
 
     def _meet(self, call: str, value: Any) -> list[Any]:
         """Check that all ranks make the same call, and return the value that each brought."""
-        letters = dict.fromkeys(self._others, (call, value))
-        replies = self.endpoint.swap(letters, self._others, (self.members, "meet"), f"in {call}")
-        replies.insert(self.rank, (call, value))
-        if any(other != call for other, _ in replies):
-            raise self._disagreement("the ranks disagree", dict(enumerate(other for other, _ in replies)))
-        return [value for _, value in replies]
+        letter = call, value
+        if not self._native:
+            others = [peer for peer in self.members if peer != self.endpoint.rank]
+            letters = self.endpoint.swap(dict.fromkeys(others, letter), others, self.members, f"in {call}")
+            letters.insert(self.rank, letter)
+        else:
+            data = pickle.dumps(letter, pickle.HIGHEST_PROTOCOL)
+            if Agreement(self.endpoint, call, self.members, data).start().wait():
+                return [value if rank == self.rank else pickle.loads(data)[1] for rank in range(self.size)]
+            lengths = np.empty((self.size, 1), np.int64)
+            self.plan_allgather(np.int64([len(data)]), lengths, call, counted=False).start().wait()
+            texts = [np.empty(length, np.uint8) for length in lengths[:, 0]]
+            self.plan_allgather(np.frombuffer(data, np.uint8), texts, call, counted=False).start().wait()
+            letters = [letter if rank == self.rank else pickle.loads(x) for rank, x in enumerate(texts)]
+        if any(other != call for other, _ in letters):
+            raise self._disagreement("the ranks disagree", dict(enumerate(other for other, _ in letters)))
+        return [value for _, value in letters]
 
     def _begin(
         self,
@@ -193,6 +226,15 @@ class Communicator:
             "\n".join([title, *(f"  {name_ranks(r)}: {text}" for text, r in groups.items())])
         )
 
+    def _gather(self, name: str, array: Buffer, root: int | None = None) -> list[Buffer]:
+        """All ranks' arrays, whatever their shapes: on every rank, or just on the root."""
+        specs = self._meet(name, (array_module(array).__name__, array.shape, array.dtype))
+        counts = tuple(math.prod(shape) * dtype.itemsize for _, shape, dtype in specs)
+        wanted = specs if root in (None, self.rank) else []
+        outs = [importlib.import_module(xp).empty(shape, dtype) for xp, shape, dtype in wanted]
+        self._plan_gather(name, array, outs, counts, root).start().wait()
+        return outs
+
     def _deal(self, name: str, pieces: dict[int, Buffer], sources: Sequence[int]) -> list[Buffer]:
         """Send each piece to its rank, and return one from each of `sources`."""
         outgoing = {self.members[rank]: piece for rank, piece in pieces.items() if rank != self.rank}
@@ -216,9 +258,13 @@ class Communicator:
         sends, receives = ([(self._peer(r, "peer"), b) for r, b in side] for side in (sends, receives))
         return Plan(self.endpoint, name, [plans.exchange(self.endpoint.rank, sends, receives)], counted)
 
-    def plan_allreduce(self, buffer: Buffer, op: str = "sum", name: str = "allreduce") -> Plan:
+    def plan_allreduce(self, buffer: Buffer, op: str = "sum", name: str = "allreduce") -> Plan | Collective:
         """Reduce `buffer` over all ranks, in place."""
-        return Plan(self.endpoint, name, plans.allreduce(self.endpoint.rank, self.members, buffer, op))
+        x, own = writable(buffer), algorithms.ALLREDUCES.get(self.algorithm)
+        rounds = (own or algorithms.direct)(self.members, self.rank, x, _combine(x, op))
+        if own:
+            return Plan(self.endpoint, name, rounds)
+        return self._plan(name, rounds, Signature("allreduce", (x.size,), x.dtype, op), [x], [x])
 
     def plan_reduce_scatter(
         self,
@@ -226,14 +272,61 @@ class Communicator:
         out: Buffer | None = None,
         op: str = "sum",
         name: str = "reduce_scatter",
-    ) -> Plan:
+    ) -> Plan | Collective:
         """Reduce all ranks' `pieces[i]` into rank i's `out`, by default its own `pieces[i]`."""
-        addressed = list(zip(self.members, self._one_each(pieces)))
-        return Plan(self.endpoint, name, [plans.reduce_scatter(self.endpoint.rank, addressed, out, op)])
+        pieces = [flat(piece) for piece in self._one_each(pieces)]
+        mine = pieces[self.rank]
+        total = writable(mine if out is None else out)
+        if total.size != mine.size or any(piece.dtype != total.dtype for piece in pieces):
+            dtypes = _dtypes(pieces)
+            raise ValueError(
+                f"the result needs room for {mine.size} {dtypes}, got {total.size} {total.dtype}"
+            )
+        total, addressed = mine if out is None else total, list(zip(self.members, pieces))
+        round_ = algorithms.reduce_scatter(self.endpoint.rank, addressed, total, _combine(mine, op))
+        signature = Signature("reduce_scatter", tuple(piece.size for piece in pieces), mine.dtype, op)
+        return self._plan(name, [round_], signature, pieces, [total])
 
-    def plan_allgather(self, piece: Buffer, outs: Sequence[Buffer], name: str = "allgather") -> Plan:
+    def plan_allgather(
+        self, piece: Buffer, outs: Sequence[Buffer], name: str = "allgather", counted: bool = True
+    ) -> Plan | Collective:
         """Fill every rank's `outs[i]` with rank i's `piece`."""
-        return self.plan_alltoall([piece] * self.size, outs, name)
+        counts = tuple(flat(out).nbytes for out in self._one_each(outs))
+        return self._plan_gather(name, piece, outs, counts, None, counted)
+
+    def _plan_gather(
+        self,
+        name: str,
+        piece: Buffer,
+        outs: Sequence[Buffer],
+        counts: tuple[int, ...],
+        root: int | None,
+        counted: bool = True,
+    ) -> Plan | Collective:
+        piece, outs = flat(piece), [writable(out) for out in outs]
+        sends = [(peer, piece) for peer in (self.members if root is None else [self.members[root]])]
+        round_ = plans.exchange(self.endpoint.rank, sends, list(zip(self.members, outs)))
+        signature = Signature(
+            "allgather" if root is None else "gather", counts, np.dtype("u1"), "", root or 0
+        )
+        return self._plan(
+            name, [round_], signature, [piece.view("u1")], [x.view("u1") for x in outs], counted
+        )
+
+    def _plan(
+        self,
+        name: str,
+        rounds: list[Round],
+        signature: Signature,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        counted: bool = True,
+    ) -> Plan | Collective:
+        """The direct `rounds`, or else a native collective, whose traffic is counted as theirs would be."""
+        if not (self._native and self.endpoint.transport.offers(signature, inputs[0])):
+            return Plan(self.endpoint, name, rounds, counted)
+        sent = [(peer, x.nbytes) for round_ in rounds for peer, x in round_.sends if x.nbytes and counted]
+        return Collective(self.endpoint, name, self.members, signature, inputs, outputs, sent)
 
     def plan_alltoall(self, pieces: Sequence[Buffer], outs: Sequence[Buffer], name: str = "alltoall") -> Plan:
         """Fill rank j's `outs[i]` with rank i's `pieces[j]`."""
@@ -253,6 +346,12 @@ class Communicator:
 
     def _copy_each(self, pieces: Sequence[Buffer] | None) -> list[Buffer]:
         return [_copy(piece) for piece in self._one_each(pieces)]
+
+
+def _combine(array: Buffer, op: str) -> algorithms.Combine:
+    if op not in REDUCTIONS:
+        raise ValueError(f"op must be one of {', '.join(map(repr, REDUCTIONS))}, got {op!r}")
+    return getattr(array_module(array), REDUCTIONS[op])
 
 
 def _copy(array: Buffer) -> Buffer:

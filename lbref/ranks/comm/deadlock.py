@@ -1,25 +1,26 @@
 """Proving a deadlock from what waiting ranks say about themselves.
 
 Every rank keeps a ledger of how many sends and receives it has started with each peer on each
-channel. Its n-th receive cannot end before the peer starts its n-th send, and the reverse. A rank that
-has waited for a while reports its ledger and what it needs. If A needs something that is missing from
-B's ledger, then A's wait cannot end before B's does. A cycle of such waits can never end, however old
-the reports are. No clock enters the argument, so a slow rank is never taken for a stuck one.
+channel. Its n-th receive cannot end before the peer starts its n-th send, and the reverse. Likewise a
+group's n-th collective needs every member. A rank that has waited for a while reports its ledger and what it
+needs. If A needs something that is missing from B's ledger, then A's wait cannot end before B's does. A
+cycle of such waits can never end, however old the reports are. No clock enters the argument, so a slow rank
+is never taken for a stuck one.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .errors import name_ranks
 
-Entry = tuple[str, int, Hashable]  # "send" or "receive", the peer, the channel
+Entry = tuple[Hashable, ...]  # ("send" or "receive", the peer, the channel), or ("collective", the group)
 
 
 class Need(NamedTuple):
-    """`peer` must have started at least `number` operations of the kind `entry`."""
+    """Each of `peers` must have started at least `number` operations of the kind `entry`."""
 
-    peer: int
+    peers: tuple[int, ...]
     entry: Entry
     number: int
 
@@ -31,14 +32,27 @@ class Report:
     ledger: dict[Entry, int]
 
 
-def find_deadlock(reports: Mapping[int, Report]) -> str | None:
-    """Who waits for what, if some of these waits can never end."""
-    awaited = {rank: _awaited(report.needs, reports) for rank, report in reports.items()}
-    stuck = set(reports)
-    while free := {rank for rank in stuck if not awaited[rank] & stuck}:
-        stuck -= free
-    if not stuck:
+def find_deadlock(reports: Mapping[int, Report], waiter: int) -> str | None:
+    """Who waits for what, if the wait of `waiter` can never end."""
+    unmet: dict[tuple[Entry, int, int], set[int]] = {}  # a whole group may have the same need
+
+    def behind(need: Need) -> set[int]:
+        peers, entry, number = need
+        if (key := (entry, number, peers[0])) not in unmet:
+            unmet[key] = {p for p in peers if p in reports and reports[p].ledger.get(entry, 0) < number}
+        return unmet[key]
+
+    def awaited_by(rank: int) -> set[int]:
+        return set().union(*map(behind, reports[rank].needs))
+
+    # Most long waits lead only to ranks that are busy, and then no other report needs reading.
+    awaited, frontier = dict[int, set[int]](), {waiter}
+    while frontier:
+        awaited |= {rank: awaited_by(rank) for rank in frontier}
+        frontier = set().union(*(awaited[rank] for rank in frontier)).difference(awaited)
+    if not _stuck(awaited):
         return None
+    stuck = _stuck(awaited := {rank: awaited_by(rank) for rank in reports})
     lines = [
         f"  rank {rank} waits for {name_ranks(sorted(awaited[rank] & stuck))} {reports[rank].doing}"
         for rank in sorted(stuck)
@@ -46,9 +60,9 @@ def find_deadlock(reports: Mapping[int, Report]) -> str | None:
     return "\n".join(["deadlock: none of these waits can ever end", *lines])
 
 
-def _awaited(needs: Iterable[Need], reports: Mapping[int, Report]) -> set[int]:
-    return {
-        peer
-        for peer, entry, number in needs
-        if peer in reports and reports[peer].ledger.get(entry, 0) < number
-    }
+def _stuck(awaited: Mapping[int, set[int]]) -> set[int]:
+    """The ranks that are in a cycle, or wait for one."""
+    stuck = set(awaited)
+    while free := {rank for rank in stuck if awaited[rank].isdisjoint(stuck)}:
+        stuck -= free
+    return stuck

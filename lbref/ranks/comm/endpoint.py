@@ -1,10 +1,13 @@
 """One rank's end of all its communication: the operations in flight, and the only loop that waits."""
 
 import inspect
+import signal
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from .deadlock import Entry, Need, Report, find_deadlock
@@ -68,7 +71,7 @@ class Send(Request):
 
     def needs(self) -> list[Need]:
         number = self.number if self.synchronous else 0
-        return [Need(self.peer, ("receive", self.endpoint.rank, self.channel), number)]
+        return [Need((self.peer,), ("receive", self.endpoint.rank, self.channel), number)]
 
 
 class Receive(Request):
@@ -88,7 +91,16 @@ class Receive(Request):
         return True
 
     def needs(self) -> list[Need]:
-        return [Need(self.peer, ("send", self.endpoint.rank, self.channel), self.number)]
+        return [Need((self.peer,), ("send", self.endpoint.rank, self.channel), self.number)]
+
+
+@dataclass
+class Link:
+    """A group's context for native collectives, their entry in the ledger, and how many are launched."""
+
+    context: Any
+    entry: Entry
+    launched: int = 0
 
 
 class Endpoint:
@@ -100,10 +112,10 @@ class Endpoint:
 
     def __init__(self, transport: Transport) -> None:
         self.transport, self.rank = transport, transport.rank
-        self.others = [peer for peer in range(transport.size) if peer != self.rank]
+        self.everyone = tuple(range(transport.size))
         self.traffic = Traffic([0] * transport.size, [0] * transport.size)
         self.state: dict[Any, Any] = {}
-        self.groups: dict[tuple[int, ...], Any] = {}
+        self.groups: dict[Hashable, Any] = {}
         self.active: list[Request] = []
         self.in_flight: dict[Hashable, Request] = {}  # plans that one kernel starts and another waits for
         self.early: list[tuple[int, Any]] = []  # letters from ranks that are an epoch ahead
@@ -112,6 +124,7 @@ class Endpoint:
         self.stepping = self.asked_to_stop = False
         self.ended = False  # a simulated rank's thread has gone, and its peers' too
         self.enter(0)
+        self._connect(self.everyone)
 
     def enter(self, epoch: int) -> None:
         """Start afresh, keeping `state` and the plans that it holds."""
@@ -122,6 +135,7 @@ class Endpoint:
         self.epoch, self.active = epoch, []
         self.ledger: dict[Entry, int] = defaultdict(int)
         self.inbox: dict[tuple[int, Hashable], Any] = {}
+        self.links: dict[tuple[int, ...], Link] = {}
         self.reports: dict[int, Report] = {}
         self.failures: dict[int, Exception] = {}  # what to raise instead of waiting for each failed rank
         self.failed_runs: set[Hashable] = set()
@@ -146,6 +160,8 @@ class Endpoint:
             raise RuntimeError("this communicator's simulation has ended")
         if self.rank in self.failures:
             raise PeerFailed(f"communication has stopped for this run: {self.failures[self.rank]}")
+        if not request.finished:
+            raise RuntimeError(f"{request.description} was started again before it was waited for")
         request.finished = False
         self.active.append(request)
 
@@ -166,7 +182,8 @@ class Endpoint:
             elif subject == "waiting":
                 self.reports[sender] = body
             elif subject == "failed":
-                run, self.failures[sender] = body
+                run, kind, text = body
+                self.failures[sender] = kind(text)
                 self.failed_runs.add(run)
             else:
                 self.inbox[sender, subject] = body
@@ -200,7 +217,7 @@ class Endpoint:
                 if waited > REPORT_AFTER and not reported:
                     self._report(requests, doing)
                     news = reported = True
-                if news and reported and (deadlock := find_deadlock(self.reports)):
+                if news and reported and (deadlock := find_deadlock(self.reports, self.rank)):
                     raise DeadlockError(deadlock)
                 self.transport.idle(waited)
         except BaseException as error:
@@ -209,15 +226,14 @@ class Endpoint:
 
     def check_peers(self, requests: Sequence[Request]) -> None:
         if self.failures:
-            for need in (need for request in requests for need in request.needs()):
-                if need.peer in self.failures:
-                    raise self.failures[need.peer]
+            for peer in (peer for request in requests for need in request.needs() for peer in need.peers):
+                if peer in self.failures:
+                    raise self.failures[peer]
 
     def _report(self, requests: Sequence[Request], doing: str) -> None:
         needs = [need for request in requests for need in request.needs()]
         self.reports[self.rank] = report = Report(doing + _call_site(), needs, dict(self.ledger))
-        for peer in self.others:
-            self.post(peer, "waiting", report)
+        self.transport.announce((self.epoch, "waiting", report), urgent=False)
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks to stop waiting for this one."""
@@ -229,8 +245,7 @@ class Endpoint:
             notice = PeerFailed(f"rank {self.rank} raised {type(error).__name__}: {str(error)[:500]}")
         self.failures[self.rank] = notice
         self.failed_runs.add(self.run)
-        for peer in self.others:
-            self.post(peer, "failed", (self.run, notice))
+        self.transport.announce((self.epoch, "failed", (self.run, type(notice), str(notice))), urgent=True)
         self.transport.abandon()
 
     def swap(
@@ -242,6 +257,48 @@ class Endpoint:
         self.wait([*sends, *receives], doing)
         return [receive.result for receive in receives]
 
+    def _assemble(self, members: tuple[int, ...], channel: Hashable, doing: str) -> None:
+        """A barrier that needs no link: all write to the first member, which then answers."""
+        first, *rest = members
+        if self.rank == first:
+            self.swap({}, rest, channel, doing)
+            self.swap(dict.fromkeys(rest), [], channel, doing)
+        else:
+            self.swap({first: None}, [first], channel, doing)
+
+    def link(self, members: tuple[int, ...], doing: str) -> Link:
+        """A group's link. Its first use in an epoch waits for all members.
+
+        Making it is a blocking call, so either all make it or none does: a two-phase commit. Once all have
+        assembled, each promises to follow the first member's decision, which cannot then be long in coming.
+        """
+        if members in self.links:
+            return self.links[members]
+        first, *rest = members
+        self._assemble(members, (members, "assemble"), doing)
+        if self.rank == first:
+            self.swap({}, rest, (members, "promise"), doing)
+        with _interrupts_deferred():
+            if self.rank == first:
+                for handle in [self.post(peer, (members, "go"), None) for peer in rest]:
+                    while not self.transport.done([handle]):
+                        self.transport.idle(0)
+            else:
+                Send(self, doing, None, first, (members, "promise"), False)
+                began = time.monotonic()
+                while self.inbox.pop((first, (members, "go")), False) is False:
+                    if first in self.failures:
+                        self.fail(self.failures[first])
+                        raise self.failures[first]
+                    if not (letters := self.transport.collect()):
+                        self.transport.idle(time.monotonic() - began)
+                    self._sort(letters)
+            return self._connect(members)
+
+    def _connect(self, members: tuple[int, ...]) -> Link:
+        self.links[members] = Link(self.transport.connect(members), ("collective", str(members)))
+        return self.links[members]
+
     def finish(self) -> None:
         """End a run. Waiting here for the others is what lets them see that this rank will send no more."""
         if self.rank in self.failures:
@@ -249,7 +306,22 @@ class Endpoint:
         for request in list(self.active):
             self.wait([request], f"after returning, with {request.description} unfinished")
         with suppress(DeadlockError, PeerFailed):  # the rank that is stuck raises it, from the line at fault
-            self.swap(dict.fromkeys(self.others), self.others, "finish", "to finish, having returned")
+            self._assemble(self.everyone, "finish", "to finish, having returned")
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _call_site() -> str:

@@ -31,6 +31,10 @@ class RankError(RuntimeError):
         self.ranks = tuple(ranks)
 
 
+def wrong_size(dest: int, expected: int, source: int, sent: int) -> MismatchError:
+    return MismatchError(f"rank {dest} expected {expected} bytes from rank {source}, which sent {sent}")
+
+
 def ipython_shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 

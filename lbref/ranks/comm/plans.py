@@ -7,25 +7,24 @@ They may wait for them in any order.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .deadlock import Need
 from .endpoint import Endpoint, Request
-from .transport import Buffer, array_module
+from .transport import Buffer
 
 Pieces = Sequence[tuple[int, Buffer]]  # (peer, buffer)
 
-REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 TAGS_PER_EPOCH = 16381  # a prime, so that epochs stay apart when MPI's power-of-two range of tags wraps
 
 
 @dataclass(frozen=True)
 class Round:
-    """Messages that travel together, and the local work that follows them."""
+    """Messages that travel together, the local work that follows them, and any that comes `first`."""
 
     sends: Pieces
     receives: Pieces
-    then: Callable[[], None] | None = None
+    then: Callable[[], object] | None = None
+    first: Callable[[], object] | None = None
 
 
 class Plan(Request):
@@ -35,7 +34,7 @@ class Plan(Request):
         self, endpoint: Endpoint, description: str, rounds: Sequence[Round], counted: bool = True
     ) -> None:
         super().__init__(endpoint, description)
-        self.rounds, self.counted = rounds, counted
+        self.rounds, self.counted = rounds or [Round([], [])], counted
         self.entries = [
             (verb, peer, "planned")
             for round_ in rounds
@@ -45,8 +44,6 @@ class Plan(Request):
 
     def start(self) -> "Plan":
         endpoint = self.endpoint
-        if not self.finished:
-            raise RuntimeError(f"{self.description} was started again before it was waited for")
         endpoint.enlist(self)
         # Later rounds take their numbers now, so that they match whichever plan gets there first.
         self.numbers = [endpoint.count(entry) for entry in self.entries]
@@ -57,6 +54,8 @@ class Plan(Request):
 
     def _launch(self) -> None:
         transport, round_ = self.endpoint.transport, self.rounds[self.round]
+        if round_.first:
+            round_.first()
         self.handles = [transport.receive(buffer, peer, next(self.tags)) for peer, buffer in round_.receives]
         for peer, buffer in round_.sends:
             self.handles.append(transport.send(buffer, peer, next(self.tags)))
@@ -69,13 +68,14 @@ class Plan(Request):
                 then()
             self.round += 1
             if self.round == len(self.rounds):
+                self.handles = []
                 return True
             self._launch()
         return False
 
     def needs(self) -> list[Need]:
         return [
-            Need(peer, ("send" if verb == "receive" else "receive", self.endpoint.rank, channel), number)
+            Need((peer,), ("send" if verb == "receive" else "receive", self.endpoint.rank, channel), number)
             for (verb, peer, channel), number in zip(self.entries, self.numbers)
         ]
 
@@ -112,39 +112,3 @@ def exchange(me: int, sends: Pieces, receives: Pieces) -> Round:
 
     sends, receives = ([piece for piece in side if piece[0] != me] for side in (sends, receives))
     return Round(sends, receives, copy if sources else None)
-
-
-def reduce_scatter(me: int, pieces: Pieces, out: Buffer | None, op: str) -> Round:
-    """Send every peer its piece, and combine all ranks' pieces for this one: into `out`, or in place."""
-    if op not in REDUCTIONS:
-        raise ValueError(f"op must be one of {', '.join(map(repr, REDUCTIONS))}, got {op!r}")
-    pieces = [(peer, flat(piece)) for peer, piece in pieces]
-    mine = dict(pieces)[me]
-    total = writable(mine if out is None else out)
-    if (total.size, total.dtype) != (mine.size, mine.dtype):
-        raise ValueError(
-            f"the result needs room for {mine.size} {mine.dtype}, got {total.size} {total.dtype}"
-        )
-    xp = array_module(mine)
-    combine: Any = getattr(xp, REDUCTIONS[op])
-    terms = [(peer, xp.empty_like(mine)) for peer, _ in pieces if peer != me]
-
-    def reduce() -> None:
-        # One rank forms each sum, in a fixed order, so all get the same bits on every run and transport.
-        if out is not None:
-            total[...] = mine
-        for _, term in terms:
-            combine(total, term, out=total)
-
-    return Round([piece for piece in pieces if piece[0] != me], terms, reduce)
-
-
-def allreduce(me: int, members: Sequence[int], buffer: Buffer, op: str) -> list[Round]:
-    """Each of P ranks reduces one P-th of the buffer and hands it round: 2 (P - 1) / P of it is sent."""
-    whole, parts = writable(buffer), len(members)
-    pieces = [
-        (peer, whole[whole.size * i // parts : whole.size * (i + 1) // parts])
-        for i, peer in enumerate(members)
-    ]
-    mine, theirs = dict(pieces)[me], [piece for piece in pieces if piece[0] != me]
-    return [reduce_scatter(me, pieces, None, op), Round([(peer, mine) for peer, _ in theirs], theirs)]

@@ -39,7 +39,7 @@ def world() -> Communicator:
     endpoint = Endpoint(MPITransport(MPI.COMM_WORLD, crowded=node.size > len(cores), cuda_aware=cuda_aware))
     if shell := ipython_shell():
         _watch_cells(endpoint, shell)
-    elif endpoint.others:
+    elif MPI.COMM_WORLD.size > 1:
         _watch_script(endpoint, MPI.COMM_WORLD)
     return Communicator(endpoint)
 
