@@ -72,3 +72,15 @@ class Spec:
     def stored(self, array: Array) -> Array:
         """A view of such a tensor with its axes in memory order, which is C-contiguous."""
         return array.transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Shard(Spec):
+    """A rank's range of a weight: so many entries of ``whole`` from ``start`` on, in the order of memory.
+
+    The blocks of the training state that are named in ``kept`` hold all of ``whole``, with the shard inside.
+    """
+
+    whole: Spec
+    start: int
+    kept: tuple[str, ...]

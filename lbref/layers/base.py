@@ -239,7 +239,7 @@ class Layer(Operators):
             p and Tensor("", (batch, *fill(p.dims, free_size)), p.output_types[0][1]) for p in self.operands
         ]
         weights = {key: Tensor(key, weight.shape, real) for key, weight in self.weights.items()}
-        graph = Graph(weights=weights)
+        graph = Graph(inputs={str(i): x for i, x in enumerate(parents) if x}, weights=weights)
         outputs = self.lower(
             Lowering(graph, "", batch, real, weights.get, graph.updates.__setitem__), *parents
         )
@@ -247,6 +247,7 @@ class Layer(Operators):
         for y in outputs:
             require(y.shape[:1] == (batch,), f"an output must start with the batch axis, got shape {y.shape}")
             require(0 not in y.shape, f"the output dims {y.shape[1:]} would be empty")
+        graph.results = dict(enumerate(outputs))
         return graph, outputs
 
     def __matmul__(self, other: "Layer") -> "Layer":

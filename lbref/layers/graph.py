@@ -69,6 +69,8 @@ class Place(NamedTuple):
 
     block: str  # "weight", "gradient", or the name of an optimizer's state
     keys: tuple[str, ...]
+    #: Of a weight that is sharded, as by ZeRO: whether this is all of it, and not just this rank's shard.
+    whole: bool = False
 
     def __str__(self) -> str:
         keys = " .. ".join(dict.fromkeys((self.keys[0], self.keys[-1])))

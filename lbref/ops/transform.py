@@ -200,7 +200,7 @@ class Broadcast(Movement):
         return (dy.sum(axis=0),)
 
     def declare_axes(self, x: Shape) -> Signature:
-        return Signature("... -> n...", whole="...")
+        return Signature("... -> n...")
 
     def on_part(self, ranges: dict[str, Range]) -> "Broadcast":
         return Broadcast(len(range(*ranges["n"]))) if "n" in ranges else self

@@ -76,7 +76,7 @@ def _layer(layout: Layout, name: str, layer: Layer) -> str:
     more = layer.batch_axis, getattr(layer, "statistics_group_size", None), layout.joins_collectively(name)
     own = " ".join(_settings(node.op) for node in layer.sketch.nodes) or type(layer).__name__
     where = (
-        f"{network.dtype_of(layer)}{f' on {backend}' if backend else ''}, split as {layout.grids.get(name)}"
+        f"{network.dtype_of(layer)}{f' on {backend}' if backend else ''}, split as {layout.describe(name)}"
     )
     return f"{own} of {parents + keys} to {layer.dims} in {where} {more}"
 

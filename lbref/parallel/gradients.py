@@ -17,6 +17,7 @@ from ..schedule.compile.epilogue import buckets, flat
 from ..schedule.compile.steps import GRADIENT
 from .agreement import digest
 from .kernels import Messages
+from .sharding import START, WAIT
 
 #: Gradients are collected until they make this many entries: few messages, but not all at the very end.
 BUCKET_SIZE = 1 << 19
@@ -29,12 +30,12 @@ Reduction = Callable[[Communicator, dict[str, Array]], Mapping[str, Array]]
 class Allreduce(Op):
     """Several weights' ``Redistribute`` from partial sums to copies, as one operation in place.
 
-    It takes two nodes, so that other work can go between: one starts it, and one ``waits``.
+    It takes two nodes, so that other work can go between: one is its ``START``, and one its ``WAIT``.
     """
 
     parts: Mapping[str, Spec] = field(repr=False)
     ranks: tuple[int, ...]
-    waits: bool = False
+    half: str = START
 
     differentiable = False
 
@@ -50,7 +51,8 @@ def bucket_gradients(graph: Graph, specs: Mapping[str, Spec], rank: int, at_once
         key: [ranks for box, ranks in home.holders.items() if box is not None] for key, home in homes.items()
     }
     sizes = {key: prod(home.shape) // len(groups[key]) for key, home in homes.items()}
-    places, starts, waits = {x: graph.places[x] for x in graph.updates.values()}, [], list[Node]()
+    lasting = [*graph.weights.values(), *graph.updates.values()]
+    places, starts, waits = {x: graph.places[x] for x in lasting if x in graph.places}, [], list[Node]()
     for keys in buckets(groups, specs, 0 if at_once else BUCKET_SIZE, sizes):
         # A rank with no part in a bucket keeps its nodes, so that all ranks start the others in one order.
         place, ranks = Place(GRADIENT, keys), next((tuple(g) for g in groups[keys[0]] if rank in g), (rank,))
@@ -58,7 +60,7 @@ def bucket_gradients(graph: Graph, specs: Mapping[str, Spec], rank: int, at_once
         terms, travelling, total = (flat(place, specs) for _ in range(3))
         places |= dict.fromkeys((terms, travelling, total), place)
         starts.append(Node(op, (terms,), (travelling,), ""))
-        (starts if at_once else waits).append(Node(replace(op, waits=True), (travelling,), (total,), ""))
+        (starts if at_once else waits).append(Node(replace(op, half=WAIT), (travelling,), (total,), ""))
     return replace(graph, epilogue=starts + waits, places=places)
 
 
@@ -67,7 +69,7 @@ class Reducing(Kernel):
 
     def __init__(self, problem: Problem, backend: Backend, comm: Any, reduction: Reduction | None) -> None:
         super().__init__(problem, backend)
-        self.comm, self.reduction, self.name = comm, reduction, "wait" if self.op.waits else "start"
+        self.comm, self.reduction, self.name = comm, reduction, self.op.half
         self.title = f"the allreduce of the gradient of {next(iter(self.op.parts))}"
 
     def forward(self, buffers: Buffers) -> list[Call]:
@@ -75,8 +77,8 @@ class Reducing(Kernel):
         if len(self.op.ranks) == 1:
             return []
         if self.reduction:
-            return [] if self.op.waits else [HostCall(lambda: self._replace(bucket.view("uint8")))]
-        if self.op.waits:
+            return [] if self.op.half == WAIT else [HostCall(lambda: self._replace(bucket.view("uint8")))]
+        if self.op.half == WAIT:
             return [HostCall(lambda: in_flight.pop(title).wait())]
         plan = self.comm.group(self.op.ranks).plan_allreduce(bucket, name=title)
 
@@ -114,6 +116,6 @@ class Reducing(Kernel):
         sent = sum(bool(piece) + bool(mine) for piece in pieces.values())
         return (
             Messages(self.title, moved, moved, sent, True, itemsize * mine * len(pieces))
-            if self.op.waits
+            if self.op.half == WAIT
             else None
         )

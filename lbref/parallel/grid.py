@@ -4,45 +4,61 @@ from collections.abc import Collection
 from dataclasses import replace
 from math import prod
 
+from ..layers import Node
 from ..layers.strategy import AXES, ParallelStrategy
 from ..ops import Shape
-from ..ops.axes import Axes, Operand
+from ..ops.axes import Operand
 from ..ops.base import require
+from .megatron import Features, splittable
 from .mesh import Mesh
 from .partition import Partition
 
-#: The axis of an activation that each axis of a grid cuts.
-ARRAY_AXIS = {"sample": 0, "depth": -3, "height": -2, "width": -1, "channel": 1, "filter": 1}
+#: LBANN's axes and two more, from the one whose ranks lie furthest apart to the nearest.
+GRID_AXES = (AXES[0], "sequence", *AXES[1:], "tensor")
+#: The axis of an activation that each axis of a grid cuts. That of "tensor" is ``position_axis``.
+ARRAY_AXIS = {"sample": 0, "sequence": 1, "depth": -3, "height": -2, "width": -1, "channel": 1, "filter": 1}
 #: Between layers the two are one: an activation's channels are cut by both.
 FEATURES = ("channel", "filter")
+
+
+def position_axis(ndim: int) -> int:
+    """What "tensor" cuts where it cuts no features: the time of (N, T, D), and otherwise the samples."""
+    return int(ndim == 3)
 
 
 def grid_axes(ndim: int, whole: Collection[int] = ()) -> set[str]:
     """The grid axes that can cut an array (N, C, *spatial) whose axes in ``whole`` must stay whole."""
     there = {name: at % ndim for name, at in ARRAY_AXIS.items() if 0 <= at < ndim or 2 - ndim <= at < 0}
-    return {name for name, at in there.items() if at not in whole}
+    usable = {name for name, at in there.items() if at not in whole} - {"sequence"}
+    return usable | {name for name, least in (("tensor", 1), ("sequence", 3)) if ndim >= least}
 
 
-def letters_cut(axes: Axes | None, x: Operand | None) -> dict[str, str]:
+def letters_cut(node: Node, x: Operand | None, features: Features | None = None) -> dict[str, str]:
     """The letter of an op that each grid axis can cut. ``x`` is its first input that has a batch axis.
 
     A matrix product reads channels and writes filters. In any other op the two are the same.
     """
-    if axes is None:
+    if (axes := node.axes) is None:
         return {}
     y = axes.outputs[0]
     x = x or y
     main = y if axes.products or len(y.shape) >= len(x.shape) else x
-    letters = {name: main.along[ARRAY_AXIS[name]] for name in grid_axes(len(main.shape))}
+    letters = {name: main.along[ARRAY_AXIS[name]] for name in grid_axes(len(main.shape)) - {"tensor"}}
     if axes.products:
         letters["channel"] = "".join(x.along[1:2])
     if letters.get("sample") in axes.signature.halo:
         del letters["sample"]
-    return {name: letters[name] for name in AXES if letters.get(name) in axes.splittable}
+    time = letters.pop("sequence", None)
+    letters = {name: letter for name, letter in letters.items() if letter in axes.splittable}
+    if time in splittable(node) and not axes.signature.window:
+        letters["sequence"] = time
+    position = letters.get("sequence") if position_axis(len(main.shape)) else None
+    letters["tensor"] = features.letter if features else position or letters.get("sample", "")
+    return {name: letters[name] for name in GRID_AXES if letters.get(name)}
 
 
 class Grid(Mesh):
-    """A mesh with the axes sample, depth, height, width, channel and filter."""
+    """A mesh with the axes sample, sequence, depth, height, width, channel, filter and tensor."""
 
     @classmethod
     def of(cls, strategy: ParallelStrategy, size: int, ranks: range | None = None) -> "Grid":
@@ -50,7 +66,7 @@ class Grid(Mesh):
         ranks = ranks or range(size)
         strategy = strategy if len(ranks) > 1 else ParallelStrategy()
         groups, splits = (
-            {axis: count(axis) for axis in AXES} for count in (strategy.groups, strategy.splits)
+            {axis: count(axis) for axis in GRID_AXES} for count in (strategy.groups, strategy.splits)
         )
         if strategy.replications and not strategy.sample_groups:
             groups["sample"] = splits["sample"] = strategy.replications
@@ -76,8 +92,7 @@ class Grid(Mesh):
 
     def activation(self, shape: Shape) -> Partition:
         """Every entry on one rank."""
-        cutting = [axis for axis in AXES if axis in self.axes]
-        by = [
-            tuple(axis for axis in cutting if ARRAY_AXIS[axis] % len(shape) == i) for i in range(len(shape))
-        ]
+        cutting = [axis for axis in GRID_AXES if axis in self.axes]
+        at = ARRAY_AXIS | {"tensor": position_axis(len(shape))}
+        by = [tuple(axis for axis in cutting if at[axis] % len(shape) == i) for i in range(len(shape))]
         return self.cut(shape, tuple(by))

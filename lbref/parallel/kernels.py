@@ -15,6 +15,7 @@ from ..schedule.compile.steps import FORWARD
 from .local import AddBorders, Idle, MergeMoments, StackMoments
 from .partition import extent, intersect, region, volume
 from .redistribute import Piece, Redistribute, Route, Start, Wait
+from .vocabulary import MergeSummaries, OwnRows, Summarize
 
 
 def plan(problem: Problem, backend: Backend, comm: Communicator) -> Kernel | None:
@@ -52,8 +53,7 @@ class Mail:
             if peer != self.rank:
                 message = self.free
                 for piece in group:
-                    # Channels last on the wire, however each of the two ranks lays out its tensors.
-                    spec = Spec(extent(piece.box), message.dtype).channels_last()
+                    spec = _on_the_wire(Spec(extent(piece.box), message.dtype), self.exchange)
                     views[piece] = spec.view(self.free.view("uint8"))
                     self.free = self.free[spec.size :]
                 messages.append((peer, message[: len(message) - len(self.free)]))
@@ -89,6 +89,10 @@ class Mail:
         return calls
 
 
+def _on_the_wire(spec: Spec, exchange: Redistribute) -> Spec:
+    return spec.channels_last() if exchange.channels_last else spec
+
+
 def _tiling(pieces: list[Piece], size: int) -> list[Piece]:
     """Pieces that cover an array just once, and so spare it being zeroed first; none if there are no such."""
     tiles: list[Piece] = []
@@ -108,7 +112,7 @@ class Exchange(Kernel):
         super().__init__(problem, backend)
         self.comm, self.needs_inputs, self.accumulates = comm, (), range(len(self.inputs))
         self.exchange: Redistribute = getattr(self.op, "exchange", self.op)
-        self.outputs = [spec.channels_last() for spec in self.outputs]
+        self.outputs = [_on_the_wire(spec, self.exchange) for spec in self.outputs]
         if self.exchange is self.op:
             order = next((spec for spec in self.inputs if spec.size), self.outputs[0]).order
             self.outputs = [spec.ordered(order) for spec in self.outputs]
@@ -223,5 +227,5 @@ KERNELS: dict[type, Any] = {
     Idle: Zeros,
     AddBorders: Borders,
     StackMoments: Stack,
-    MergeMoments: ReferenceKernel,
+    **dict.fromkeys((MergeMoments, OwnRows, Summarize, MergeSummaries), ReferenceKernel),
 }

@@ -10,23 +10,28 @@ from ..layers.strategy import AXES
 from ..ops.axes import UNNAMED
 from ..ops.base import require
 from ..schedule.compile.trial import require_true_axes
-from .grid import FEATURES, Grid, grid_axes, letters_cut
+from .grid import FEATURES, GRID_AXES, Grid, grid_axes, letters_cut
+from .megatron import Features, cut_features
 from .partition import Partition
+from .sharding import Sharding
 from .split import Split
 
 
-def _letters(layer: Layer, node: Node) -> dict[str, str]:
+def _letters(layer: Layer, node: Node, features: Features | None = None) -> dict[str, str]:
     """``letters_cut``, for a node of the layer's sketch."""
     weights = layer.sketch.weights.values()
     batched = [i for i, x in enumerate(node.inputs) if x and x not in weights]
-    return letters_cut(node.axes, node.axes.inputs[batched[0]] if node.axes and batched else None)
+    return letters_cut(node, node.axes.inputs[batched[0]] if node.axes and batched else None, features)
 
 
 def layer_axes(layer: Layer) -> set[str]:
     """The grid axes that a layer can use: those of its last op that reads a weight, or else its last op."""
     nodes, weights = layer.sketch.nodes, set(layer.sketch.weights.values())
     if nodes:
-        return set(_letters(layer, [*nodes, *[n for n in nodes if weights.intersection(n.inputs)]][-1]))
+        usable = set(_letters(layer, [*nodes, *[n for n in nodes if weights.intersection(n.inputs)]][-1]))
+        return (
+            usable.intersection(AXES) if layer.sketch.updates else usable
+        )  # the moments' rule has no others
     labels = isinstance(layer, Input) and layer.integer  # which have positions, but no channels
     return grid_axes(len(layer.dims) + 1 + labels, whole=[1] * labels)
 
@@ -58,8 +63,15 @@ class Layout:
                 if isinstance(parent, Input) and not self.strategy(parent):
                     reader = self.grids[network.name(layer)]
                     self.grids[network.name(parent)] = reader.keeping(layer_axes(parent))
-        #: By weight key: who stores which part of the weight, its gradient and its optimizer state.
+        self._features = self._cut_features()
+        #: By weight key: the part that each rank's ops read. Without ZeRO, the rank stores just that.
         self.homes = {key: self._home(*owner) for key, owner in network.owners.items()}
+        #: The same, for the weights whose copies ZeRO shards.
+        self.shardings = {
+            key: Sharding(stage, home)
+            for key, home in self.homes.items()
+            if (stage := self._zero_stage(*network.owners[key])) and home.shape and home.terms.partial
+        }
 
     @classmethod
     def of(cls, network: Network, size: int, given: Any) -> "Layout":
@@ -90,8 +102,10 @@ class Layout:
                 grid = Grid.of(ParallelStrategy(), self.size, ranks)
         else:
             grid = Grid.of(own, self.size, ranks)
-            asked = (grid.axes - {"sample"}) | {axis for axis in AXES if own.groups(axis) > 1}
-            cannot, can = (" or ".join(a for a in AXES if a in axes) for axes in (asked - usable, usable))
+            asked = (grid.axes - {"sample"}) | {axis for axis in GRID_AXES if own.groups(axis) > 1}
+            cannot, can = (
+                " or ".join(a for a in GRID_AXES if a in axes) for axes in (asked - usable, usable)
+            )
             why = f"only by {can}" if can else "since its op's declare_axes allows no split"
             require(asked <= usable, f"it cannot be split by {cannot}, {why}")
         grid = grid.keeping(usable)
@@ -101,17 +115,53 @@ class Layout:
             require_true_axes(node, {letter for axis, letter in letters.items() if cut[axis] > 1})
         return grid
 
+    def cuts_features(self, name: str) -> str | None:
+        """A layer's name, if its grid has the axis "tensor"."""
+        return name if "tensor" in self.grids.get(name, self.world).axes else None
+
+    def _cut_features(self) -> dict[Node, Features]:
+        """For the nodes of the layers' sketches, joined up."""
+        nodes, names, same, outputs = [], [], {}, dict[Layer, Any]()
+        for layer, name in self.network.names.items():
+            same |= {x: outputs[layer.operands[int(i)]] for i, x in layer.sketch.inputs.items()}
+            whole, index = (layer.operands[0], layer.index) if isinstance(layer, Part) else (layer, 0)
+            y = whole.sketch.results.get(index, layer)  # an input stands for itself
+            outputs[layer] = same.get(y, y)
+            nodes += layer.sketch.nodes
+            names += [self.cuts_features(name)] * len(layer.sketch.nodes)
+        found = cut_features(nodes, names, [outputs[x] for x in self.network.inputs.values()], same)
+        for node, features in found.items():
+            with blame(names[nodes.index(node)] or ""):
+                require_true_axes(node, {features.letter})
+        return found
+
     def _home(self, layer: Layer, key: str) -> Partition:
-        """A weight that channels or filters cut is sharded as its op reads it. Vectors are copied."""
+        """A weight whose features are cut is sharded as its op reads it. LBANN's axes copy the vectors."""
         grid, weight = self.grids[self.network.name(layer)], layer.sketch.weights[key]
         node = next((node for node in layer.sketch.nodes if weight in node.inputs), None)
         if node and node.axes:
-            x, letters = node.axes.inputs[node.inputs.index(weight)], _letters(layer, node)
+            x, features = node.axes.inputs[node.inputs.index(weight)], self._features.get(node)
+            letters = _letters(layer, node, features)
             own = {axis: letter for axis, letter in letters.items() if letter in x.along}
             vector = len(x.along) == 1 and x.along[0] not in UNNAMED
-            if grid.axes.intersection(FEATURES, own) and not vector:
-                return Split.of(grid.keeping(letters), own, node.axes.sizes).partition(x)
+            if (grid.axes.intersection(FEATURES, own) and not vector) or (features and "tensor" in own):
+                return Split.of(grid.keeping(letters), own, node.axes.sizes, features).partition(x)
         return grid.copies(weight.shape)
+
+    def _zero_stage(self, layer: Layer, key: str) -> int:
+        """The layer's own, or else the model's. Running statistics have no gradient, and stay whole."""
+        own = self.strategy(layer)
+        return 0 if key in layer.sketch.updates else (own and own.zero_stage) or self.default.zero_stage
+
+    def ranks(self, name: str) -> range:
+        """The sub-grid of a layer."""
+        return self.grids.get(name, self.world).ranks
+
+    def describe(self, name: str) -> str:
+        layer = self.network.layers.get(name)
+        keys = [self.network.keys[weight] for weight in layer.weights.values()] if layer else []
+        stages = {self.shardings[key].stage for key in keys if key in self.shardings}
+        return str(self.grids.get(name, "")) + "".join(f", ZeRO-{stage}" for stage in sorted(stages))
 
     def joins_collectively(self, name: str) -> bool:
         layer = self.network.layers.get(name)

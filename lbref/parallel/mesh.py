@@ -39,16 +39,20 @@ class Mesh:
         return pieces
 
     @lru_cache(maxsize=256)  # noqa: B019
-    def cut(self, shape: Shape, by: tuple[tuple[str, ...], ...]) -> Partition:
-        """Cut array axis i by the mesh axes ``by[i]`` in turn. Ranks that differ along others get copies."""
+    def cut(self, shape: Shape, by: tuple[tuple[str, ...], ...], grains: Shape = ()) -> Partition:
+        """Cut array axis i by the mesh axes ``by[i]`` in turn. Ranks that differ along others get copies.
+
+        With ``grains``, each cut along axis i falls on a multiple of ``grains[i]``.
+        """
 
         @cache  # thousands of ranks may share a few ranges
         def along(i: int, indices: tuple[int, ...]) -> Range | None:
-            start, stop = 0, shape[i]
+            grain = grains[i] if grains else 1
+            start, stop = 0, shape[i] // grain
             for axis, index in zip(by[i], indices):
                 first, last = block(stop - start, self.splits[axis], index)
                 start, stop = start + first, start + last
-            return (start, stop) if start < stop else None
+            return (start * grain, stop * grain) if start < stop else None
 
         boxes: list[Any] = [None] * self.size
         for rank, piece in self.pieces.items():

@@ -1,6 +1,6 @@
 """A model on one rank of several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,17 +8,22 @@ import numpy as np
 import xxhash
 
 from ..backend import Backend, Kernel, Problem, Spec
+from ..backend.spec import Shard
 from ..layers import Graph, Network, Tensor
 from ..ops import Array, Shape
+from ..ops.base import require
 from ..ranks.comm import Communicator
 from ..schedule import MemoryOptions, Placement, Request
-from . import kernels
+from ..schedule.compile.steps import Passes
+from . import kernels, zero
 from .agreement import digest, loss_facts, mismatch, model_facts
+from .collectives import Gathering
 from .data import Local, Shuffled
 from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
 from .partition import Partition, region, shift
+from .sharding import Collective
 
 #: How many numbers each rank sends in a poll. All polls are alike, so ranks that are out of step can tell.
 BALLOT = 4
@@ -39,6 +44,10 @@ def place(
     if not (reduction is None or callable(reduction)):
         raise TypeError(f"reduce_gradients must be a function of (comm, gradients), got {reduction!r}")
     layout = Layout.of(network, comm.size, strategy)  # which checks the strategies, even for one rank
+    require(
+        not (reduction and layout.shardings),
+        "reduce_gradients replaces allreduces, and ZeRO has none: leave out either it or zero_stage",
+    )
     return (
         Distributed(layout, comm.rank, comm, backend.name, reduction, options.micro_batches)
         if comm.size > 1
@@ -63,20 +72,32 @@ class Distributed(Placement):
         #: What the user has put into the training state, and a digest of that and of the model.
         self._assigned: dict[str, str] = {}
         self._standing: str | None = None
+        self._shards: dict[str, Shard] = {}
 
     # Compiling
 
     def distribute(self, graph: Graph, specs: Mapping[str, Spec], request: Request) -> Graph:
-        graph = distribute(graph, self.layout, self.rank)
-        return bucket_gradients(graph, specs, self.rank, at_once=request.study) if graph.gradients else graph
+        graph = distribute(graph, self.layout, self.rank, request.study)
+        if not graph.gradients:
+            return graph
+        graph = bucket_gradients(graph, specs, self.rank, at_once=request.study)
+        return zero.scatter_gradients(graph, self.layout, specs)
+
+    def finish(self, passes: Passes) -> Passes:
+        return zero.overlap(passes, self.layout)
+
+    def share_update(self, graph: Graph, keys: Collection[str]) -> Graph:
+        return zero.share_update(graph, keys, self.layout, self._shards)
 
     def plan(self, problem: Problem, chosen: Backend, home: Backend) -> Kernel:
         if isinstance(problem.op, Allreduce):
             return Reducing(problem, home, self.comm, self.reduction)
+        if isinstance(problem.op, Collective):
+            return Gathering(problem, home, self.comm, self.rank, self._shards)
         return kernels.plan(problem, home, self.comm) or super().plan(problem, chosen, home)
 
     def strategy_of(self, layer: str) -> str:
-        return str(self.layout.grids.get(layer, ""))
+        return self.layout.describe(layer)
 
     # Single numbers
 
@@ -160,15 +181,35 @@ class Distributed(Placement):
     def weight_shape(self, key: str, whole: Shape) -> Shape:
         return self.layout.homes[key].local_shape(self.rank)
 
+    def stored(self, key: str, part: Spec) -> Spec:
+        if key in self.layout.shardings:
+            part = self._shards[key] = self.layout.shardings[key].stored(self.rank, part)
+        return part
+
+    def holds_whole(self, key: str) -> bool:
+        return self.layout.homes[key].everywhere and (key not in self._shards or bool(self._shards[key].kept))
+
     def copies(self, key: str) -> int:
+        if key in self._shards:
+            return int(self._shards[key].size > 0)
         home = self.layout.homes[key]
         return 0 if home.boxes[self.rank] is None else len(home.holders[home.boxes[self.rank]])
 
-    def select_weight(self, key: str, whole: Array) -> Array:
-        return whole[self.layout.homes[key].region(self.rank)]
+    def select_weight(self, key: str, whole: Array, sharded: bool = True) -> Array:
+        part = whole[self.layout.homes[key].region(self.rank)]
+        if sharded and (shard := self._shards.get(key)):
+            return shard.whole.stored(part).reshape(-1)[shard.start : shard.start + shard.size]
+        return part
 
     def gather_weight(self, key: str, part: Array) -> Array:
-        return self._assemble(self.layout.homes[key], part)
+        home = self.layout.homes[key]
+        if key not in self._shards:
+            return self._assemble(home, part)
+        shards, whole = self.comm.allgather(part), np.empty(home.shape, part.dtype)
+        for ranks in (ranks for box, ranks in home.holders.items() if box is not None):
+            box = self._shards[key].whole.stored(whole[home.region(ranks[0])])
+            box[...] = np.concatenate([shards[rank] for rank in ranks]).reshape(box.shape)
+        return whole
 
     def _assemble(self, partition: Partition, part: Array) -> Array:
         if partition.everywhere:

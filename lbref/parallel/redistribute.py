@@ -61,6 +61,8 @@ class Redistribute(Op):
     purpose: str = "shuffle"
     #: Whether ranks talk only to their neighbours, and so it is no collective.
     halo: bool = False
+    #: The order of a piece's entries in a message, however the two ranks lay out their tensors.
+    channels_last: bool = True
     comm: Any = field(default=None, kw_only=True)
 
     backward_needs = ()

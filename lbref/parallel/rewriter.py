@@ -1,6 +1,6 @@
 """Builds one rank's graph, and knows every tensor's partition over all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..ops.calls import describe_outputs
 from .grid import Grid
 from .layout import Layout
 from .local import Idle
+from .megatron import Features
 from .partition import Partition
 from .redistribute import Redistribute
 
@@ -21,8 +22,14 @@ class Rewriter:
         self.layout, self.rank = layout, rank
         #: For each tensor of the whole graph, this rank's part of it.
         self.parts: dict[Tensor, Tensor] = {}
+        #: For each weight that is read as shards, this rank's.
+        self.shards: dict[Tensor, Tensor] = {}
         #: The whole graph's tensors that have a batch axis: not weights, moments, or what is made of those.
         self.batched = set(graph.inputs.values())
+        #: What the axis "tensor" cuts, in the nodes that it does not split by position.
+        self.features: Mapping[Node, Features] = {}
+        #: Backends keep images with their channels last, so those travel best in that order.
+        self.channels_last = any(node.axes and node.axes.signature.window for node in graph.nodes)
         #: By batch norm: how many values this rank's statistics come from, and its share of all the values.
         self.statistics: dict[str, tuple[int, float]] = {}
         #: Parts that differ between ranks, and stand for their mean with these weights once they are fetched.
@@ -51,6 +58,10 @@ class Rewriter:
         self.parts[x] = self.part(x.name, x.dtype, partition)
         return self.parts[x]
 
+    def shard(self, key: str, x: Tensor) -> Tensor:
+        self.shards[x] = self.part(key, x.dtype, self.layout.shardings[key].shards)
+        return self.shards[x]
+
     def emit(
         self, op: Op, inputs: Sequence[Any], partitions: Sequence[Any], dtypes: Sequence[Any], run: Any = None
     ) -> tuple[Tensor, ...]:
@@ -77,12 +88,14 @@ class Rewriter:
         self._made.update(dict.fromkeys(outputs, (run, self.grid.ranks)))
         return outputs
 
-    def compute(self, op: Any, inputs: Sequence[Any], *partitions: Partition) -> tuple[Tensor, ...]:
+    def compute(
+        self, op: Any, inputs: Sequence[Any], *partitions: Partition, dtypes: Sequence[Any] = ()
+    ) -> tuple[Tensor, ...]:
         """Apply ``op`` on the ranks that have a box of its first output. The others idle."""
-        dtypes = [y.dtype for y in self.node.outputs] * len(partitions)
+        dtypes = dtypes or [y.dtype for y in self.node.outputs] * len(partitions)
         if partitions[0].boxes[self.rank] is None:
             shapes = tuple(partition.local_shape(self.rank) for partition in partitions)
-            op = Idle(shapes, tuple(dtypes[: len(shapes)]), self.node.op.differentiable)
+            op = Idle(shapes, tuple(dtypes[: len(shapes)]), op.differentiable)
         return self.emit(op, inputs, partitions, dtypes)
 
     def exchange(
@@ -94,7 +107,8 @@ class Rewriter:
         run: Any = None,
         halo: bool = False,
     ) -> Tensor:
-        op = Redistribute(tuple(sources), (target,), self.rank, f"{purpose} for {self.node.layer}", halo)
+        purpose = f"{purpose} for {self.node.layer}"
+        op = Redistribute(tuple(sources), (target,), self.rank, purpose, halo, self.channels_last)
         return self.emit(op, parts, [target], [parts[0].dtype], run)[0]
 
     def fetch(self, x: Any, wanted: Partition, purpose: str = "shuffle", halo: bool = False) -> Any:
@@ -105,13 +119,18 @@ class Rewriter:
             return x
         if (x, wanted) not in self._fetched:
             # A sub-grid gets its input as soon as that exists: later, the senders are busy with a branch.
-            run, ranks = self._made.get(x, (self._runs[0], None))
+            run, ranks = self._made.get(x, (self._runs[0], self._stored_on(x)))
             early = len(self.grid.ranks) < self.grid.size and ranks != self.grid.ranks
             purpose = "reduce" if x.partition.partial else purpose
             self._fetched[x, wanted] = self.exchange(
                 [x], [x.partition], wanted, purpose, run if early else None, halo
             )
         return self._fetched[x, wanted]
+
+    def _stored_on(self, x: Tensor) -> range | None:
+        """The sub-grid of a weight."""
+        owner = self.layout.network.owners.get(x.name)
+        return owner and self.layout.ranks(self.layout.network.name(owner[0]))
 
     def input(self, position: int, wanted: Partition, purpose: str = "shuffle", halo: bool = False) -> Any:
         """An input of the node, in the partition ``wanted``."""

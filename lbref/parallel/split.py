@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..ops.axes import Axes, Operand
+from .megatron import Features
 from .mesh import Mesh
 from .partition import Partition, Range
 
@@ -16,12 +17,19 @@ class Split(NamedTuple):
     space: Partition
 
     @classmethod
-    def of(cls, mesh: Mesh, letters: Mapping[str, str], sizes: Mapping[str, int]) -> "Split":
+    def of(
+        cls,
+        mesh: Mesh,
+        letters: Mapping[str, str],
+        sizes: Mapping[str, int],
+        features: Features | None = None,
+    ) -> "Split":
         """Each axis of the mesh cuts the letter that it is mapped to."""
         cutting = [axis for axis in letters if mesh.splits[axis] > 1]
         cut = tuple(dict.fromkeys(letters[axis] for axis in cutting))
         by = tuple(tuple(axis for axis in cutting if letters[axis] == letter) for letter in cut)
-        return cls(cut, mesh.cut(tuple(sizes[letter] for letter in cut), by))
+        grains = tuple(features.grain if features and letter == features.letter else 1 for letter in cut)
+        return cls(cut, mesh.cut(tuple(sizes[letter] for letter in cut), by, grains))
 
     @classmethod
     def following(cls, partition: Partition, x: Operand, axes: Axes) -> "Split | None":

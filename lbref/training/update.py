@@ -1,7 +1,6 @@
 """An optimizer's update as a graph on one model's training state, compiled like any other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from ..backend import Spec
 from ..layers import Graph, Node, Place, Tensor
 from ..ops import Op
 from ..ops.calls import padded_inputs
-from ..schedule import Block, Engine, Execution, Request
+from ..schedule import Block, Engine, Execution
 from ..schedule.compile.epilogue import bucketed
 from ..schedule.compile.schedule import compile_update
 from ..schedule.compile.steps import GRADIENT, WEIGHT
@@ -22,7 +21,10 @@ LARGE = 1 << 16
 
 
 def update_graph(engine: Engine, op: Op, moments: Sequence[str], rates: Mapping[str, str]) -> Graph:
-    """A node for each weight in ``rates``, which names the rates that it reads."""
+    """A node for each weight in ``rates``, which names the rates that it reads.
+
+    The op is entrywise, so a rank needs to know nothing of the others to update what it stores.
+    """
     network, graph, shared = engine.network, Graph(), dict[str, Tensor]()
 
     def stored(block: str, key: str, shape: Any, dtype: np.dtype) -> Tensor:
@@ -31,7 +33,7 @@ def update_graph(engine: Engine, op: Op, moments: Sequence[str], rates: Mapping[
         return x
 
     for key, name in rates.items():
-        like = network.weights[key].shape, engine.target.specs[key].dtype
+        like = engine.target.specs[key].shape, engine.target.specs[key].dtype
         shared[name] = shared.get(name) or stored(RATES, name, (4,), like[1])
         old, new = ([stored(block, key, *like) for block in (WEIGHT, *moments)] for _ in range(2))
         inputs = padded_inputs(op, [stored(GRADIENT, key, *like), shared[name], *old])
@@ -55,11 +57,10 @@ class BoundUpdate:
     ) -> None:
         self.op, self.keys = op, keys
         specs, backend, placement = engine.target.specs, engine.backend, engine.placement
-        rates = {key: f"{specs[key].dtype} from step {counts[key]}" for key in keys}
-        graph = placement.distribute(update_graph(engine, op, list(blocks), rates), specs, Request(()))
-        held = [node for node in graph.epilogue if node.op is op]  # for the other weights, this rank idles
+        rates = {key: f"{specs[key].dtype} from step {counts[key]}" for key in keys if placement.copies(key)}
         apart = {key for key in keys if backend.device == "cpu" and specs[key].size >= LARGE}
-        self.schedule = compile_update(engine.target, bucketed(replace(graph, epilogue=held), specs, apart))
+        graph = bucketed(update_graph(engine, op, list(blocks), rates), specs, apart)
+        self.schedule = compile_update(engine.target, placement.share_update(graph, keys))
 
         readers = {name: key for key, name in rates.items()}  # one weight for each set of rates
         block = Block({name: Spec((4,), specs[key].dtype) for name, key in readers.items()}, backend)

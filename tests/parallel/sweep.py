@@ -14,7 +14,9 @@ class Builder:
         self.rng, self.size = np.random.default_rng([seed, size]), size
         self.mixed, self.rank, self.inputs = seed % 2, self.pick(1, 2, 2, 3), {}
         self.samples = self.pick(1, 2, 3, 5)
-        self.default = self.strategy(["sample", "channel", "filter", *AXES[4 - self.rank : 4] * 3], size)
+        self.default = self.strategy(
+            ["sample", "channel", "filter", "tensor", *AXES[4 - self.rank : 4] * 3], size
+        )
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -31,9 +33,8 @@ class Builder:
                 size //= prime
         fields = {f"{axis}_groups": count for axis, count in groups.items() if count > 1}
         shared = [axis for axis, count in groups.items() if count % 2 == 0 and self.rng.random() < 0.1]
-        return lb.ParallelStrategy(
-            **fields, **{f"{axis}_splits": groups[axis] // 2 for axis in shared}, **more
-        )
+        fields |= {f"{axis}_splits": groups[axis] // 2 for axis in shared if axis in AXES}
+        return lb.ParallelStrategy(**fields, zero_stage=self.pick(0, 0, 1, 2, 3), **more)
 
     def add(self, kind, *arguments, **keywords):
         layer = kind(*arguments, **keywords)
@@ -120,9 +121,9 @@ class Builder:
         return x, [self.loss(x), lb.L2WeightRegularization(0.01)]
 
 
-def results(comm, seed, size, backend="reference", dtype="float64"):
+def results(comm, seed, size, backend="reference", dtype="float64", kind=Builder):
     """All that can be computed from one case, by name. Without ``comm``, serially."""
-    builder = Builder(seed, size)
+    builder = kind(seed, size)
     output, loss = builder.network()
     split = {"comm": comm, "parallel_strategy": builder.default} if comm else {}
     model = lb.Model(output, loss, backend=backend, dtype=dtype, seed=seed, **split)
@@ -134,7 +135,7 @@ def results(comm, seed, size, backend="reference", dtype="float64"):
     gradients = run.backward()
     (name,) = run.outputs
     seeded = run.backward({name: rng.normal(size=run.outputs[name].shape)})
-    optimizer = lb.SGD(learn_rate=0.01, momentum=0.9)
+    optimizer = lb.SGD(learn_rate=0.01, momentum=0.9, clip_norm=2.0)
     groups = {
         "output": run.outputs,
         "loss": {"forward": run.loss, **{step: model.train_step(builder.inputs, optimizer) for step in "12"}},
@@ -142,7 +143,7 @@ def results(comm, seed, size, backend="reference", dtype="float64"):
         "seeded gradient": seeded.weights | seeded.inputs,
         "running": gradients.running,
         "trained": model.gather_weights(),
-        "prediction": model.predict({"x": builder.inputs["x"]}),
+        "prediction": model.predict(builder.inputs),
     }
     return {f"{group} {key}": value for group, values in groups.items() for key, value in values.items()}
 

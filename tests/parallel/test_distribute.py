@@ -10,7 +10,7 @@ from lbref import ParallelStrategy as Strategy
 from lbref import zoo
 from lbref.parallel import Distributed, Layout, Redistribute
 from lbref.parallel.redistribute import Start, Wait
-from lbref.schedule import Engine, Placement, Request
+from lbref.schedule import Engine, MemoryOptions, Placement, Request
 from tests.parallel.sweep import assert_same
 
 EXACT = {"backend": "reference", "dtype": "float64"}
@@ -33,7 +33,9 @@ def assert_serial(size, outputs, batch, strategy=None, **keywords):
 def schedule(network, samples, placement):
     request = Request((), objective=True, training=True, seeds=(None,))
     shapes = {name: (samples, *layer.dims) for name, layer in request.inputs(network).items()}
-    return Engine(network, lb.get_backend("reference"), placement, 0, True).schedule(request, shapes)
+    return Engine(network, lb.get_backend("reference"), placement, 0, MemoryOptions()).schedule(
+        request, shapes
+    )
 
 
 def schedules(network, samples, size, strategy=None):

@@ -3,7 +3,16 @@
 import pytest
 
 import lbref as lb
-from tests.parallel.sweep import assert_same, results
+from tests.parallel.sweep import Builder, assert_same, results
+from tests.parallel.sweep_sequences import SequenceBuilder
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 2, 4] * 2 + [6, 8, 12, 16])))
+def test_transformers_on_simulated_ranks(seed, size):
+    case = seed, size, "reference", "float64", SequenceBuilder
+    expected = results(None, *case)
+    for got in lb.simulate(size, results, *case, timeout=120):
+        assert_same(got, expected)
 
 
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 3, 4, 2, 4] * 3 + [5, 6, 8, 12, 16])))
@@ -16,9 +25,10 @@ def test_simulated_ranks(seed, size):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_mpi_ranks(mpiexec, size):
     with lb.Cluster(size) as cluster:
-        for seed in range(100, 104):
-            expected = results(None, seed, size)
-            for got in cluster.run(results, seed, size):
+        for seed in range(100, 106):
+            case = seed, size, "reference", "float64", (Builder, SequenceBuilder)[seed % 2]
+            expected = results(None, *case)
+            for got in cluster.run(results, *case):
                 assert_same(got, expected)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...layers.strategy import AXES
 from ...ops.base import require, require_count
 from ...ranks.comm import Communicator
 from ...schedule import Engine, Schedule, Step
@@ -16,7 +15,7 @@ from ..layout import Layout
 from .machine import CostModel
 from .rehearse import Silence, rehearse
 from .trace import COMMUNICATE, COMPUTE, Event, InputBoxes, Memory, Trace
-from .workload import Workload, copies, event_of, flops, live_bytes, memory, messages, splits
+from .workload import Workload, copies, event_of, flops, live_bytes, memory, messages, splits, stored
 
 #: Up to this many ranks are all followed, and of more a typical few. More than MOST_RANKS are refused.
 FOLLOWED, MOST_RANKS = 16, 1 << 16
@@ -75,8 +74,7 @@ def typical_ranks(layout: Layout) -> list[int]:
     ranks = {0}
     for grid in set(layout.grids.values()):
         inner = 0
-        for axis in AXES:
-            groups = grid.groups[axis]
+        for axis, groups in grid.groups.items():
             inner = inner * groups + (axis in ("depth", "height", "width") and groups > 2)
         ranks |= {grid.ranks[0], grid.ranks[inner]}
     return sorted(ranks)
@@ -164,7 +162,7 @@ def _itemize(
         add(Item(Event(COMPUTE, UPDATE, "", "optimizer", live=live[-1]), seconds[-1]), schedule.trainable)
 
     for key, spec in specs.items():
-        bill.nbytes[owners[key]] += spec.nbytes * (1 + sum(copies(work.request, work.optimizer)))
+        bill.nbytes[owners[key]] += sum(stored(spec, work.request, work.optimizer))
     peak = live.index(max(live))
     for buffer in schedule.memory.buffers:
         if buffer.first <= peak <= buffer.last:

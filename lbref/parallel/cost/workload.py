@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...backend import get_backend
+from ...backend import Spec, get_backend
 from ...backend.spec import aligned
 from ...layers import Network
 from ...ops import Array, Shape
 from ...ops.base import require, require_count
 from ...schedule import Engine, MemoryOptions, Placement, Request, Schedule, Step
-from ...schedule.compile.steps import BACKWARD
+from ...schedule.compile.steps import BACKWARD, GRADIENT, WEIGHT
+from ...schedule.runtime.store import room
 from ..gradients import Reducing
 from ..kernels import Exchange, Messages
 from ..layout import Layout
@@ -93,11 +94,17 @@ def copies(request: Request, optimizer: Any) -> tuple[int, int]:
     return (1, len(optimizer.moments())) if request.seeds else (0, 0)
 
 
+def stored(spec: Spec, request: Request, optimizer: Any) -> tuple[int, int, int]:
+    """The bytes that a rank holds of a weight, of its gradient and of the optimizer's state for it."""
+    weight, gradient, moment = (aligned(room(spec, block).nbytes) for block in (WEIGHT, GRADIENT, ""))
+    gradients, moments = copies(request, optimizer)
+    return weight, gradients * gradient, moments * moment
+
+
 def memory(engine: Engine, schedule: Schedule, optimizer: Any) -> Memory:
-    weights = sum(aligned(spec.nbytes) for spec in engine.state.store.specs.values())
-    gradients, moments = copies(schedule.request, optimizer)
+    kinds = [stored(spec, schedule.request, optimizer) for spec in engine.state.store.specs.values()]
     reduced = sum(each.reduced for step in schedule.steps if (each := messages(step, engine.placement.rank)))
-    return Memory(weights, gradients * weights, moments * weights, schedule.memory.nbytes, reduced)
+    return Memory(*map(sum, zip((0, 0, 0), *kinds)), schedule.memory.nbytes, reduced)
 
 
 def live_bytes(schedule: Schedule) -> list[int]:

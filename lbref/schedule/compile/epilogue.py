@@ -6,9 +6,9 @@ from dataclasses import replace
 from math import inf
 
 from ...backend import Spec
-from ...backend.spec import aligned
+from ...backend.spec import Shard, aligned
 from ...layers import Graph, Place, Tensor
-from .steps import GRADIENT, Step
+from .steps import GRADIENT, WEIGHT, Step
 
 
 def with_gradients(graph: Graph, keys: Sequence[str]) -> Graph:
@@ -44,6 +44,11 @@ def buckets(
     return [tuple(run[::-1]) for run in runs]
 
 
+def within_whole(spec: Spec, block: str) -> bool:
+    """Whether a block has other ranks' shards round this one. It then shares no bucket with a neighbour."""
+    return isinstance(spec, Shard) and block in spec.kept
+
+
 def flat(place: Place, specs: Mapping[str, Spec]) -> Tensor:
     """A place as one vector. The gaps that align its arrays hold zeros."""
     *others, last = (specs[key] for key in place.keys)
@@ -58,6 +63,7 @@ def bucketed(graph: Graph, specs: Mapping[str, Spec], apart: Collection[str]) ->
     """
     nodes = {graph.places[node.outputs[0]].keys[0]: node for node in graph.epilogue}
     places = {x: place for x, place in graph.places.items() if place.keys[0] not in nodes}
+    apart = {*apart, *[key for key in nodes if within_whole(specs[key], WEIGHT)]}
     kinds = {
         key: (type(node.op), node.backend, key in apart and key, *[x for x in node.inputs if x in places])
         for key, node in nodes.items()

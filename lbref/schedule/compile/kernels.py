@@ -28,7 +28,7 @@ def plan_kernel(problem: Problem, chosen: Backend, home: Backend) -> Kernel:
 
 def choose_kernels(
     graph: Graph,
-    weights: Mapping[str, Spec],
+    weights: Mapping[str, Any],
     backend_of: Callable[[Any], Backend],
     plan: Callable[[Problem, Backend, Backend], Kernel],
     requires_gradient: Collection[Tensor],
@@ -42,7 +42,8 @@ def choose_kernels(
     home, readers = backend_of(None), Counter([*[x for node in graph.nodes for x in node.inputs], *kept])
     slots = {x: Slot(x.name, Spec(x.shape, x.dtype), INPUT) for x in (*graph.inputs.values(), graph.counter)}
     slots |= {x: Slot.at(Place(WEIGHT, (key,)), weights[key]) for key, x in graph.weights.items()}
-    slots |= {x: Slot.at(place, Spec(x.shape, x.dtype)) for x, place in graph.places.items()}
+    for x, place in graph.places.items():
+        slots[x] = Slot.at(place, weights[place.keys[0]].whole if place.whole else Spec(x.shape, x.dtype))
     # A run for study copies its batch anyway, so each input is stored as its first reader wants it.
     unread = set(graph.inputs.values() if study else ())
     copies: dict[tuple[Slot, Spec, bool], Slot] = {}

@@ -1,16 +1,17 @@
 """The memory plan: every buffer gets a place in one arena, shared with others that are not alive with it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ...backend.spec import aligned
 from ...viz.style import Table
-from .steps import ACTIVATION, ERROR_SIGNAL, FORWARD, INPUT, RECOMPUTED, SAVED, SCRATCH, Slot, Step
+from .steps import ACTIVATION, ERROR_SIGNAL, FORWARD, GATHERED, INPUT, RECOMPUTED, SAVED, SCRATCH, Slot, Step
 
-ROLES = (INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH, RECOMPUTED)
+ROLES = (INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH, RECOMPUTED, GATHERED)
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class MemoryPlan:
                     home.slots.append(slot)
                     home.last = last[slot]
         self.homes = homes
-        self.buffers = list(dict.fromkeys(homes.values()))
+        self.buffers = [*dict.fromkeys(homes.values()), *_second_lives(steps, homes)]
         self.nbytes = _place(self.buffers)
         self.offsets = {slot: buffer.offset for slot, buffer in homes.items()}
 
@@ -102,13 +103,33 @@ def _overwritten(step: Step, slot: Slot) -> Slot | None:
     return source if step.reads.count(source) == 1 and source.spec.nbytes == slot.spec.nbytes else None
 
 
+def _second_lives(steps: Sequence[Step], homes: Mapping[Slot, Buffer]) -> list[Buffer]:
+    """Cut the life of each gathered weight that is written again, and return the later parts."""
+    later, used = [], dict[Slot, int]()
+    for i, step in enumerate(steps):
+        for slot in (slot for slot in step.writes if slot in used and slot not in step.reads):
+            later.append(Buffer([slot], i, homes[slot].last))
+            homes[slot].last = used[slot]
+        used |= {slot: i for slot in (*step.reads, *step.writes) if slot.role == GATHERED}
+    return later
+
+
 def _place(buffers: Sequence[Buffer]) -> int:
-    """Largest first, put each buffer in the lowest gap between those that it is alive with."""
-    buffers = sorted(buffers, key=lambda buffer: -buffer.nbytes)
+    """Largest first, put each buffer in the lowest gap between those that it is alive with.
+
+    Both lives of a slot get one place, since what an op saved may point there.
+    """
+    lives: dict[Slot, list[Buffer]] = {}
+    for buffer in buffers:
+        lives.setdefault(buffer.slots[0], []).append(buffer)
+    buffers = [life for own in sorted(lives.values(), key=lambda own: -own[0].nbytes) for life in own]
     first, last = np.array([b.first for b in buffers]), np.array([b.last for b in buffers])
     start, stop = np.zeros((2, len(buffers)), np.int64)
     for i, buffer in enumerate(buffers):
-        others = np.flatnonzero((first[:i] <= buffer.last) & (last[:i] >= buffer.first))
+        own = lives[buffer.slots[0]]
+        placed = i - own.index(buffer)
+        meets = [(first[:placed] <= life.last) & (last[:placed] >= life.first) for life in own]
+        others = np.flatnonzero(reduce(np.logical_or, meets))
         others = others[start[others].argsort()]
         gap_starts = np.maximum.accumulate(np.append(0, stop[others]))
         roomy = np.append(start[others] - gap_starts[:-1] >= buffer.nbytes, True)

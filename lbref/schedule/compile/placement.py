@@ -1,6 +1,6 @@
 """Where tensors and weights live. Here, whole and in this process; ``lbref.parallel`` splits them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ...backend import Backend, Kernel, Problem, Spec
@@ -70,16 +70,28 @@ class Placement:
     def gather(self, tensor: Tensor, part: Array) -> Array:
         return part
 
-    # Weights, by key. Their gradients and optimizer state are split in the same way
+    # Weights, by key. What a rank updates of one, it also has of the gradient and the optimizer's state
 
     def weight_shape(self, key: str, whole: Shape) -> Shape:
         return whole
+
+    def stored(self, key: str, part: Spec) -> Spec:
+        """What this rank updates of its ``part`` of a weight: all of it, or a ``Shard``."""
+        return part
+
+    def holds_whole(self, key: str) -> bool:
+        """Whether every rank stores the whole weight."""
+        return True
+
+    def share_update(self, graph: Graph, keys: Collection[str]) -> Graph:
+        """An update of these weights, followed by whatever tells the other ranks of it."""
+        return graph
 
     def copies(self, key: str) -> int:
         """How many ranks hold this rank's part of the weight. That is ``size`` if it is not sharded."""
         return 1
 
-    def select_weight(self, key: str, whole: Array) -> Array:
+    def select_weight(self, key: str, whole: Array, sharded: bool = True) -> Array:
         return whole
 
     def gather_weight(self, key: str, part: Array) -> Array:

@@ -11,7 +11,7 @@ from ...layers import Graph, Network, Node, Place, Tensor, lower
 from ...ops import Shape
 from .backward import backward, requiring_gradients
 from .checks import ValueChecks, has_check, late_indices
-from .epilogue import buckets, flat, hoisted, with_gradients
+from .epilogue import buckets, flat, hoisted, with_gradients, within_whole
 from .kernels import choose_kernels
 from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
@@ -198,7 +198,9 @@ def _with_squares(graph: Graph, target: Target) -> tuple[Graph, dict[tuple[str, 
     """With the sums of squares that show a NaN or an infinity, and that clipping needs."""
     network, places, nodes, squares = target.network, dict(graph.places), [], {}
     kinds = {
-        key: (key in graph.updates, target.placement.copies(key), network.backend_of(key))
+        key: key
+        if within_whole(target.specs[key], GRADIENT)
+        else (key in graph.updates, target.placement.copies(key), network.backend_of(key))
         for key in (*graph.gradients, *graph.updates)
         if target.placement.copies(key)
     }

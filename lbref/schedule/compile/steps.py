@@ -14,6 +14,8 @@ from ...layers import Node, Place
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
 INPUT, ACTIVATION, SAVED, ERROR_SIGNAL, SCRATCH = "input", "activation", "saved", "error signal", "scratch"
 RECOMPUTED, WEIGHT, GRADIENT = "recomputed", "weight", "gradient"
+#: A weight that ranks put together from their shards: once for forward, and again in that place for backward.
+GATHERED = "gathered weight"
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,5 +128,5 @@ def _specs(network: Network, placement: Placement, backend_of: Callable[[Any], B
             backend_of(network.backend_of(key)),
         )
         order = backend.weight_order(layer.op, position, shape) if hasattr(layer, "op") else None
-        specs[key] = Spec(shape, network.dtype_of(layer), order)
+        specs[key] = placement.stored(key, Spec(shape, network.dtype_of(layer), order))
     return specs

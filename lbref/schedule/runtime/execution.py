@@ -87,7 +87,8 @@ class Execution:
             return (spec or slot.spec).view(self.arena, self.schedule.memory.offsets[slot])
         name, store = slot.place.block, self.store
         block = store.values if name == WEIGHT else store.gradients if name == GRADIENT else self.blocks[name]
-        return (spec or slot.spec).view(block.memory, block.offsets[slot.place.keys[0]])
+        offsets = block.whole_offsets if slot.place.whole else block.offsets
+        return (spec or slot.spec).view(block.memory, offsets[slot.place.keys[0]])
 
     def _bind(self, step: Step) -> list[Call]:
         if isinstance(step, Compute):

@@ -30,10 +30,11 @@ class Weights(Mapping[str, Array]):
         return key in self.network.weights
 
     def __getitem__(self, key: str) -> Array:
-        if self.engine.placement.copies(self._known(key)) < self.engine.placement.size:
+        if not self.engine.placement.holds_whole(self._known(key)):
             raise RuntimeError(f"{key} is split between ranks: call model.gather_weights() on every rank")
         with self.state.lock:
-            snapshot = self.engine.backend.download(self.state.store.values[key])
+            values = self.state.store.values
+            snapshot = self.engine.backend.download(values.wholes.get(key, values[key]))
         snapshot.flags.writeable = False
         return snapshot
 
@@ -75,7 +76,8 @@ class Weights(Mapping[str, Array]):
         backend, placement = self.engine.backend, self.engine.placement
         for key, array in arrays.items():
             whole = on_host(array, backend)
-            backend.upload(block[key], placement.select_weight(key, whole))
+            part = placement.select_weight(key, whole, sharded=key not in block.wholes)
+            backend.upload(block.wholes.get(key, block[key]), part)
             if what and placement.size > 1:
                 placement.assigned(f"{what} {key}", whole.astype(block[key].dtype), self.state.step_count)
 
