@@ -302,7 +302,9 @@ class Model:
                 likely_shapes(engine, request) if arrays is None else {k: x.shape for k, x in arrays.items()}
             )
             schedule = engine.schedule(request, shapes)
-            return optimizer.extend(engine, schedule) if optimizer else schedule
+            if optimizer is None:
+                return schedule
+            return optimizer.extend(engine, schedule).then(engine.sharing(schedule.trainable))
 
     def describe(self, batch: Any = None, training: bool | None = None) -> Table:
         """Each layer with its dims and the kernels behind it, as text that Jupyter shows as a table."""

@@ -1,6 +1,6 @@
 """The kernels of ZeRO's collectives. A weight's shards lie side by side in it, so they travel in place."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,10 @@ import numpy as np
 
 from ..backend import Backend, Buffers, Call, HostCall, Kernel, Problem
 from ..ops import Array
+from .kernels import Messages
 from .sharding import START, WAIT, Allgather
+
+ALLGATHER, REDUCE_SCATTER = "allgather", "reduce-scatter"
 
 
 class Gathering(Kernel):
@@ -18,12 +21,8 @@ class Gathering(Kernel):
 
     def __init__(self, problem: Problem, backend: Backend, comm: Any, rank: int, specs: Mapping[str, Any]):
         super().__init__(problem, backend)
-        self.comm, self.rank, self.specs = comm, rank, specs
-        self.name, self.needs_inputs, self.accumulates = (
-            self.op.half or "exchange",
-            (),
-            range(len(self.inputs)),
-        )
+        self.comm, self.rank, self.specs, self.name = comm, rank, specs, self.op.half or "exchange"
+        self.needs_inputs, self.accumulates = (), range(len(self.inputs))
         self.wholes = [specs[key].whole for key in self.op.weights]
         if isinstance(self.op, Allgather) or self.op.half == START:
             self.outputs = self.wholes
@@ -32,47 +31,50 @@ class Gathering(Kernel):
         problem = replace(self.problem, op=replace(self.op, half=half))
         return Gathering(problem, self.backend, self.comm, self.rank, self.specs)
 
+    def pattern(self, backward: bool) -> str:
+        return ALLGATHER if isinstance(self.op, Allgather) and not backward else REDUCE_SCATTER
+
     def forward(self, buffers: Buffers) -> list[Call]:
-        if not isinstance(self.op, Allgather):
-            return self._scatter(buffers.inputs)
-        plans, copies = [], []
-        for i, group, pieces in self._pieces(buffers.outputs):
-            mine = pieces[group.rank]
-            if self.op.half != WAIT and not np.may_share_memory(mine, buffers.inputs[i]):
-                copies += self.backend.copy(mine, buffers.inputs[i]) if mine.size else []
-            plans.append(lambda name, g=group, x=mine, outs=pieces: g.plan_allgather(x, outs, name=name))
-        return copies + self._calls("allgather", plans)
+        if self.pattern(backward=False) == REDUCE_SCATTER:
+            return self._collectives(REDUCE_SCATTER, buffers.inputs)
+        calls: list[Call] = []
+        for i, mine in self._own(buffers.outputs) if self.op.half != WAIT else ():
+            if not np.may_share_memory(mine, buffers.inputs[i]):
+                calls += self.backend.copy(mine, buffers.inputs[i])
+        return calls + self._collectives(ALLGATHER, buffers.outputs)
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        calls = self._scatter(buffers.doutputs)
+        """The sums are formed in place. Nothing else reads a whole gradient, so that is no loss."""
+        calls = self._collectives(REDUCE_SCATTER, buffers.doutputs)
         if self.op.half == START:
             return calls
-        for i, (dx, dy) in enumerate(zip(buffers.dinputs, buffers.doutputs)):
-            if dy is None and dx.size and i not in buffers.accumulate:  # the loss does not depend on it
+        sums = dict(self._own(buffers.doutputs))
+        for i, dx in enumerate(buffers.dinputs):
+            if i in sums:
+                calls += (self.backend.add if i in buffers.accumulate else self.backend.copy)(dx, sums[i])
+            elif dx.size and i not in buffers.accumulate:  # the loss does not depend on this weight
                 calls += self.backend.fill(dx, 0)
-        for i, group, pieces in self._pieces(buffers.doutputs):
-            put = self.backend.add if i in buffers.accumulate else self.backend.copy
-            calls += put(buffers.dinputs[i], pieces[group.rank]) if pieces[group.rank].size else []
         return calls
 
-    def _scatter(self, gradients: Sequence[Any]) -> list[Call]:
-        """Each rank's own piece becomes the sum. Nothing else reads a whole gradient, so that is no loss."""
-        plans = [
-            lambda name, g=group, pieces=pieces: g.plan_reduce_scatter(pieces, name=name)
-            for _, group, pieces in self._pieces(gradients)
-        ]
-        return self._calls("reduce-scatter", plans)
-
-    def _pieces(self, wholes: Sequence[Any]) -> Iterator[tuple[int, Any, list[Array]]]:
-        """For each weight that this rank has a part in: its position, its group, and each member's shard."""
+    def _pieces(self, wholes: Sequence[Any]) -> Iterator[tuple[int, dict[int, Array]]]:
+        """For each weight that this rank has a part in: its position, and the shards of it by rank."""
         for i, (sharding, spec, whole) in enumerate(zip(self.op.weights.values(), self.wholes, wholes)):
             if whole is not None and spec.size:
-                vector, group = spec.stored(whole).reshape(-1), self.comm.group(sharding.group(self.rank))
-                yield i, group, [vector[start:stop] for start, stop in sharding.ranges(self.rank)]
+                vector = spec.stored(whole).reshape(-1)
+                yield i, {rank: vector[a:b] for rank, (a, b) in sharding.ranges(self.rank).items()}
 
-    def _calls(self, what: str, makers: Sequence[Callable[[str], Any]]) -> list[Call]:
-        name, in_flight = f"the {what} of {next(iter(self.op.weights))}", self.comm.endpoint.in_flight
-        plans = [] if self.op.half == WAIT else [make(name) for make in makers]
+    def _own(self, wholes: Sequence[Any]) -> list[tuple[int, Array]]:
+        return [(i, pieces[self.rank]) for i, pieces in self._pieces(wholes) if pieces[self.rank].size]
+
+    def _collectives(self, pattern: str, wholes: Sequence[Any]) -> list[Call]:
+        name, in_flight = f"the {pattern} of {next(iter(self.op.weights))}", self.comm.endpoint.in_flight
+        plans = []
+        for _, pieces in self._pieces(wholes) if self.op.half != WAIT else ():
+            group, shards = self.comm.group(pieces), list(pieces.values())
+            if pattern == ALLGATHER:
+                plans.append(group.plan_allgather(pieces[self.rank], shards, name=name))
+            else:
+                plans.append(group.plan_reduce_scatter(shards, name=name))
 
         def start() -> None:
             in_flight[name] = [plan.start() for plan in plans]
@@ -82,3 +84,16 @@ class Gathering(Kernel):
                 plan.wait()
 
         return [HostCall(call) for call, other in ((start, WAIT), (wait, START)) if self.op.half != other]
+
+    def messages(self, backward: bool, occasion: Any) -> Iterator[Messages]:
+        """Those that it waits for: one collective for each weight."""
+        pattern = self.pattern(backward)
+        for (key, sharding), spec, seeded in zip(self.op.weights.items(), self.wholes, self.problem.seeded):
+            if self.op.half != START and spec.size and (seeded or not backward):
+                theirs = {
+                    r: spec.dtype.itemsize * (b - a) for r, (a, b) in sharding.ranges(self.rank).items()
+                }
+                mine = dict.fromkeys(theirs.keys() - {self.rank}, theirs.pop(self.rank))
+                sent, received = (mine, theirs) if pattern == ALLGATHER else (theirs, mine)
+                count, reduced = sum(map(bool, sent.values())), sum(mine.values()) * (pattern != ALLGATHER)
+                yield Messages((pattern, key, occasion), sent, received, count, pattern, reduced, (key,))

@@ -106,6 +106,8 @@ class Reducing(Kernel):
 
     def messages(self, rank: int) -> Messages | None:
         """A rank sends each peer that peer's piece, and later its own piece of the sum."""
+        if self.op.half == START:
+            return None
         (spec,), count = self.outputs, len(self.op.ranks)
         pieces = {
             peer: spec.size * (i + 1) // count - spec.size * i // count
@@ -114,8 +116,5 @@ class Reducing(Kernel):
         mine, itemsize = pieces.pop(rank), spec.dtype.itemsize
         moved = {peer: itemsize * (piece + mine) for peer, piece in pieces.items()}
         sent = sum(bool(piece) + bool(mine) for piece in pieces.values())
-        return (
-            Messages(self.title, moved, moved, sent, True, itemsize * mine * len(pieces))
-            if self.op.half == WAIT
-            else None
-        )
+        reduced = itemsize * mine * len(pieces)
+        return Messages(self.title, moved, moved, sent, "allreduce", reduced, tuple(self.op.parts))

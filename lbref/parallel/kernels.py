@@ -33,9 +33,12 @@ class Messages(NamedTuple):
     sent: dict[int, int]
     received: dict[int, int]
     count: int  # type: ignore[assignment]
-    collective: bool
-    #: The bytes that arrive to be added up, in an allreduce.
+    #: "halo" between neighbours, "exchange" among many, "allgather", "reduce-scatter" or "allreduce".
+    pattern: str
+    #: The bytes that arrive to be added up.
     reduced: int = 0
+    #: The weights that it is for.
+    keys: tuple[str, ...] = ()
 
 
 class Mail:
@@ -131,7 +134,8 @@ class Exchange(Kernel):
         for side, pieces in zip(sides, route):
             for piece in (piece for piece in pieces if piece.peer != self.exchange.rank):
                 side[piece.peer] += self.outputs[0].dtype.itemsize * volume(piece.box)
-        return Messages((phase, name), dict(sides[0]), dict(sides[1]), len(sides[0]), not self.exchange.halo)
+        pattern = "halo" if self.exchange.halo else "exchange"
+        return Messages((phase, name), dict(sides[0]), dict(sides[1]), len(sides[0]), pattern)
 
     def out(self, buffer: Array) -> Mail:
         return Mail(self, self.exchange.route, buffer)

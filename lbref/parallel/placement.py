@@ -86,8 +86,8 @@ class Distributed(Placement):
     def finish(self, passes: Passes) -> Passes:
         return zero.overlap(passes, self.layout)
 
-    def share_update(self, graph: Graph, keys: Collection[str]) -> Graph:
-        return zero.share_update(graph, keys, self.layout, self._shards)
+    def share_update(self, keys: Collection[str]) -> Graph:
+        return zero.share_update(keys, self.layout, self._shards)
 
     def plan(self, problem: Problem, chosen: Backend, home: Backend) -> Kernel:
         if isinstance(problem.op, Allreduce):

@@ -30,15 +30,11 @@ class Sharding:
     stage: int
     home: Partition
 
-    def group(self, rank: int) -> list[int]:
-        """The ranks that share this one's box of the weight."""
+    def ranges(self, rank: int) -> dict[int, Range]:
+        """For each rank that shares this one's box of the weight, its shard: a range of the box's entries."""
         box = self.home.boxes[rank]
-        return [rank] if box is None else self.home.holders[box]
-
-    def ranges(self, rank: int) -> list[Range]:
-        """The shard of each of those ranks, as a range of that box's entries."""
-        size, count = volume(self.home.boxes[rank]), len(self.group(rank))
-        return [block(size, count, i) for i in range(count)]
+        group = [rank] if box is None else self.home.holders[box]
+        return {member: block(volume(box), len(group), i) for i, member in enumerate(group)}
 
     @cached_property
     def shards(self) -> Partition:
@@ -46,13 +42,13 @@ class Sharding:
         boxes: dict[int, Box] = {}
         offset = 0
         for box, ranks in self.home.holders.items():
-            ranges = zip(ranks, self.ranges(ranks[0]))
+            ranges = self.ranges(ranks[0]).items()
             boxes |= {rank: ((offset + a, offset + b),) for rank, (a, b) in ranges if a < b}
             offset += volume(box)
         return Partition((prod(self.home.shape),), tuple(map(boxes.get, range(len(self.home.boxes)))))
 
     def stored(self, rank: int, whole: Spec) -> Shard:
-        start, stop = self.ranges(rank)[self.group(rank).index(rank)]
+        start, stop = self.ranges(rank)[rank]
         return Shard((stop - start,), whole.dtype, (0,), whole, start, (WEIGHT, GRADIENT)[: 3 - self.stage])
 
 

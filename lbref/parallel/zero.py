@@ -68,28 +68,29 @@ def scatter_gradients(graph: Graph, layout: Layout, specs: Mapping[str, Any]) ->
     kinds = {key: layout.ranks(layout.network.name(layout.network.owners[key][0])) for key in stored_whole}
     for keys in buckets(kinds, specs, BUCKET_SIZE, sizes):
         op = ReduceScatter({key: layout.shardings[key] for key in keys}, START)
-        terms, travelling, sums = (_stored(places, GRADIENT, keys, specs, whole) for whole in (1, 1, 0))
+        terms, travelling, sums = (
+            _stored(places, GRADIENT, keys, specs, whole) for whole in (True, True, False)
+        )
         starts.append(Node(op, terms, travelling, ""))
         waits.append(Node(replace(op, half=WAIT), travelling, sums, ""))
     epilogue = sorted(graph.epilogue + starts + waits, key=lambda node: node.op.half == WAIT)
     return replace(graph, epilogue=epilogue, places=places) if starts else graph
 
 
-def share_update(graph: Graph, keys: Collection[str], layout: Layout, specs: Mapping[str, Any]) -> Graph:
+def share_update(keys: Collection[str], layout: Layout, specs: Mapping[str, Any]) -> Graph:
     """In stages 1 and 2, an update of the weights ``keys`` ends with the ranks handing their shards round."""
-    weights = {key: x for key, x in layout.shardings.items() if key in keys and x.stage < 3}
-    places = dict(graph.places)
-    node = Node(Allgather(weights), *[_stored(places, WEIGHT, weights, specs, whole) for whole in (0, 1)], "")  # type: ignore[call-arg, arg-type]
-    return replace(graph, epilogue=[*graph.epilogue, node], places=places) if weights else graph
+    graph, weights = Graph(), {key: x for key, x in layout.shardings.items() if key in keys and x.stage < 3}
+    shards, wholes = (_stored(graph.places, WEIGHT, weights, specs, whole) for whole in (False, True))
+    return replace(graph, epilogue=[Node(Allgather(weights), shards, wholes, "")] if weights else [])
 
 
 def _stored(
-    places: dict[Tensor, Place], block: str, keys: Collection[str], specs: Mapping[str, Any], whole: int
+    places: dict[Tensor, Place], block: str, keys: Collection[str], specs: Mapping[str, Any], whole: bool
 ) -> tuple[Tensor, ...]:
     """New tensors for some of the training state, which are entered in ``places``."""
     made = {}
     for key in keys:
-        place, spec = Place(block, (key,), bool(whole)), specs[key].whole if whole else specs[key]
+        place, spec = Place(block, (key,), whole), specs[key].whole if whole else specs[key]
         made[Tensor(str(place), spec.shape, spec.dtype)] = place
     places |= made
     return tuple(made)

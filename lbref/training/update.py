@@ -60,7 +60,7 @@ class BoundUpdate:
         rates = {key: f"{specs[key].dtype} from step {counts[key]}" for key in keys if placement.copies(key)}
         apart = {key for key in keys if backend.device == "cpu" and specs[key].size >= LARGE}
         graph = bucketed(update_graph(engine, op, list(blocks), rates), specs, apart)
-        self.schedule = compile_update(engine.target, placement.share_update(graph, keys))
+        self.schedule = compile_update(engine.target, graph)
 
         readers = {name: key for key, name in rates.items()}  # one weight for each set of rates
         block = Block({name: Spec((4,), specs[key].dtype) for name, key in readers.items()}, backend)

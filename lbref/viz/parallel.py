@@ -8,11 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from .style import BLUE, GREEN, ORANGE, RED, SEQUENTIAL, SKY, figure, literal
+from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SEQUENTIAL, SKY, YELLOW, figure, literal
 
 Events = Mapping[int, Sequence[Any]]  # by rank
 
 COLOURS = {"forward": SKY, "backward": BLUE, "update": GREEN, "pack": ORANGE, "communicate": RED}
+#: The colour and hatching of each kind of memory. Hatched kinds are passing forms of the plain ones.
+HELD = {
+    "weights": (BLUE, ""),
+    "gathered weight": (BLUE, "//"),
+    "gradients": (RED, ""),
+    "allreduce": (RED, "//"),
+    "optimizer": (GREEN, ""),
+    "input": (YELLOW, ""),
+    "activation": (SKY, ""),
+    "recomputed": (SKY, "//"),
+    "saved": (PURPLE, ""),
+    "error signal": (ORANGE, ""),
+    "scratch": (GREY, ""),
+    "gaps": ("0.85", ""),
+}
 
 
 def plot_timeline(events: Events, title: str = "") -> Any:
@@ -78,6 +93,25 @@ def plot_traffic(nbytes: Any, senders: Sequence[int] | None = None, title: str =
         panel.set_yticks(range(rows), senders)
     panel.set(xlabel="to rank", ylabel="from rank")
     panel.set_title(literal(title), fontsize="medium")
+    return drawing
+
+
+def plot_held(kinds: Mapping[str, Sequence[int]], ranks: Sequence[int], title: str = "") -> Any:
+    """A bar for each rank, stacked from its bytes of each kind. A kind has one colour in every figure."""
+    drawing, panel = figure(size=(8, max(min(0.35 * len(ranks), 6) + 1, 0.22 * len(kinds) + 0.3)))
+    scale, unit = _unit(np.sum(list(kinds.values()), axis=0).max())
+    left = np.zeros(len(ranks))
+    for kind, nbytes in kinds.items():
+        colour, hatch = HELD.get(kind, (GREY, ""))
+        sizes = np.array(nbytes) / scale
+        panel.barh(
+            range(len(ranks)), sizes, 0.7, left, label=kind, color=colour, hatch=hatch, edgecolor="white"
+        )
+        left = left + sizes
+    panel.set_yticks(range(len(ranks)), [f"rank {rank}" for rank in ranks])
+    panel.set(xlabel=unit, ylim=(len(ranks) - 0.5, -0.5))
+    panel.set_title(literal(title), fontsize="medium")
+    drawing.legend(loc="outside right upper", frameon=False)
     return drawing
 
 

@@ -9,13 +9,27 @@ from ...ops.base import require, require_count
 from ...ranks.comm import Communicator
 from ...schedule import Engine, Schedule, Step
 from ...schedule.compile.steps import FORWARD, SCRATCH, UPDATE
+from ..collectives import Gathering
 from ..gradients import Reducing
 from ..kernels import Borders, Messages, Starting, Waiting
 from ..layout import Layout
+from ..sharding import START, WAIT
 from .machine import CostModel
 from .rehearse import Silence, rehearse
 from .trace import COMMUNICATE, COMPUTE, Event, InputBoxes, Memory, Trace
-from .workload import Workload, copies, event_of, flops, live_bytes, memory, messages, splits, stored
+from .workload import (
+    Workload,
+    arena_by_role,
+    copies,
+    event_of,
+    flops,
+    is_backward,
+    live_bytes,
+    memory,
+    messages,
+    splits,
+    stored,
+)
 
 #: Up to this many ranks are all followed, and of more a typical few. More than MOST_RANKS are refused.
 FOLLOWED, MOST_RANKS = 16, 1 << 16
@@ -35,6 +49,7 @@ class Bill:
     """One rank's step. ``seconds`` and ``nbytes`` are by layer, and leave out all waiting for peers."""
 
     memory: Memory
+    arena: dict[str, int]
     splits: dict[str, InputBoxes]
     timed: bool
     items: list[Item] = field(default_factory=list)
@@ -62,7 +77,8 @@ def estimate(live: Communicator | None, costs: CostModel, work: Workload, layout
 def predicted(size: int, found: Mapping[int, Bill]) -> Trace:
     how = "timed kernels" if all(bill.timed for bill in found.values()) else "a flop rate"
     held = {rank: bill.memory for rank, bill in found.items()}
-    return Trace(size, timeline(found), held, found[0].splits, f"predicted from {how}")
+    arenas = {rank: bill.arena for rank, bill in found.items()}
+    return Trace(size, timeline(found), held, found[0].splits, f"predicted from {how}", arenas)
 
 
 def followed_ranks(layout: Layout) -> list[int]:
@@ -98,7 +114,7 @@ def bills(
         timed = False
         if live and all(live.share(affordable(sum(seconds), held.total))):
             seconds, timed = rehearse(work, engine, schedule, live), True
-        bill = Bill(held, {} if rank else dict(splits(schedule)), timed)
+        bill = Bill(held, arena_by_role(schedule), {} if rank else dict(splits(schedule)), timed)
         _itemize(bill, costs, work, engine, schedule, seconds)
         found |= live.share((rank, bill)) if live else [(rank, bill)]
     return dict(sorted(found.items()))
@@ -110,6 +126,13 @@ def _formula(costs: CostModel, work: Workload, engine: Engine, schedule: Schedul
     def touched(step: Step) -> int:
         if step.task and isinstance(step.task.kernel, Reducing):
             return 0
+        if step.task and isinstance(step.task.kernel, Gathering):  # one half copies this rank's shards
+            copying = step.task.kernel.op.half != (START if is_backward(step) else WAIT)
+            return (
+                2
+                * sum(slot.spec.nbytes for slot in step.task.inputs)
+                * (copying and bool(step.task.node.layer))
+            )
         # Halos and borders leave the rest of the block alone.
         if step.task and isinstance(kernel := step.task.kernel, Starting | Waiting):
             return kernel.exchange.mail_size * kernel.outputs[0].dtype.itemsize
@@ -135,10 +158,13 @@ def _itemize(
     )
     owners = {key: network.name(layer) for key, (layer, _) in network.owners.items()}
 
+    def nbytes(keys: Sequence[str]) -> int:
+        return sum(specs[key].nbytes for key in keys)
+
     def add(item: Item, keys: Sequence[str] = ()) -> None:
         """What is done for several weights at once is charged to their layers by size."""
         bill.items.append(item)
-        total = sum(specs[key].nbytes for key in keys)
+        total = nbytes(keys)
         shares = [(owners[key], specs[key].nbytes / total) for key in keys if total]
         for layer, share in shares or [(item.event.layer, 1)]:
             bill.seconds[layer] += share * item.seconds  # type: ignore[assignment]
@@ -147,19 +173,22 @@ def _itemize(
         event = Event(COMMUNICATE, phase, "", name)
         return Item(event, costs.allgather(size, 0), name, range(size))
 
+    def communicate(step: Step, event: Event) -> None:
+        for moved in messages(step, engine.placement.rank):
+            add(_item(costs, event, moved), moved.keys)
+            for key in moved.keys if not is_backward(step) else ():  # the room for what arrives
+                bill.nbytes[owners[key]] += moved.reduced * specs[key].nbytes // (nbytes(moved.keys) or 1)
+
     add(poll(FORWARD, "agree"))
     add(Item(Event(COMPUTE, FORWARD, "", "load", live=live[0]), seconds[0]))
     for step, own, alive in zip(schedule.steps, seconds[1:], live):
-        event = event_of(step, alive)
-        add(Item(event, own))
-        if step.task and (moved := messages(step, engine.placement.rank)):
-            keys = list(step.task.node.op.parts) if isinstance(step.task.kernel, Reducing) else []
-            add(_item(costs, event, moved, bool(keys)), keys)
-            for key in keys:  # the room for what arrives
-                bill.nbytes[owners[key]] += int(specs[key].nbytes * (1 - 1 / len(step.task.node.op.ranks)))
+        add(Item(event := event_of(step, alive), own))
+        communicate(step, event)
     if work.request.seeds:
         add(poll(UPDATE, "loss"))
         add(Item(Event(COMPUTE, UPDATE, "", "optimizer", live=live[-1]), seconds[-1]), schedule.trainable)
+        for step in engine.sharing(schedule.trainable).steps:
+            communicate(step, event_of(step, live[-1]))
 
     for key, spec in specs.items():
         bill.nbytes[owners[key]] += sum(stored(spec, work.request, work.optimizer))
@@ -169,17 +198,21 @@ def _itemize(
             bill.nbytes[schedule.steps[buffer.first].layer] += buffer.nbytes
 
 
-def _item(costs: CostModel, event: Event, moved: Messages, allreduce: bool) -> Item:
+def _item(costs: CostModel, event: Event, moved: Messages) -> Item:
     """Data moves only while ranks wait for it, so none of this hides behind arithmetic."""
     peers, nbytes = (
         {*moved.sent, *moved.received},
         max(sum(moved.sent.values()), sum(moved.received.values())),
     )
-    if not allreduce:
-        seconds = costs.transfer(len(peers), nbytes, moved.collective)
-    else:  # of which a rank sends 2 (P - 1) / P, and the sums
-        size = nbytes * (len(peers) + 1) / (2 * len(peers) or 1)
-        seconds = costs.allreduce(len(peers) + 1, size) + 3 * moved.reduced / costs.memory_bandwidth
+    # Of a collective's whole array, a rank sends (P - 1) / P, or in an allreduce twice that.
+    size, whole = len(peers) + 1, nbytes * (len(peers) + 1) / (len(peers) or 1)
+    if moved.pattern in ("halo", "exchange"):
+        seconds = costs.transfer(len(peers), nbytes, moved.pattern == "exchange")
+    else:
+        seconds = (
+            costs.allreduce(size, whole / 2) if moved.pattern == "allreduce" else costs.allgather(size, whole)
+        )
+    seconds += 3 * moved.reduced / costs.memory_bandwidth
     event = event._replace(kind=COMMUNICATE, bytes_to=moved.sent, messages=moved.count)
     return Item(event, seconds, moved.name, peers)
 

@@ -11,7 +11,7 @@ from ...ranks.comm.traffic import Traffic
 from ...schedule import Engine, Execution, Request
 from ...schedule.compile.steps import FORWARD, UPDATE
 from .trace import COMMUNICATE, COMPUTE, PACK, Event, Trace
-from .workload import event_of, live_bytes, memory, splits
+from .workload import arena_by_role, event_of, live_bytes, memory, splits
 
 
 class Part(NamedTuple):
@@ -73,6 +73,9 @@ def record(
     steps.insert(0, Part(0, Event(COMMUNICATE, FORWARD, "", "agree"), agree))
     if request.seeds:
         steps.insert(-1, Part(0, Event(COMMUNICATE, UPDATE, "", "loss"), execution.measure))
+        for step in engine.sharing(keys := execution.schedule.trainable).steps[:1]:
+            event = event_of(step, steps[-1].event.live)._replace(kind=COMMUNICATE)
+            steps.append(Part(0, event, engine.share(keys)))
 
     runs = []
     for _ in range(repeats + 1):  # the first one only warms up
@@ -80,7 +83,6 @@ def record(
         runs.append(clock(steps, engine.backend, comm.traffic if comm else Traffic([], [])))
     lengths = [max(each) for each in zip(*share([events[-1].stop for events in runs]))]
     typical = runs[sorted(range(1, len(runs)), key=lengths.__getitem__)[repeats // 2]]
-    events, held = zip(*share((typical, memory(engine, execution.schedule, optimizer))))
-    return Trace(
-        len(events), dict(enumerate(events)), dict(enumerate(held)), dict(splits(execution.schedule))
-    )
+    own = typical, memory(engine, execution.schedule, optimizer), arena_by_role(execution.schedule)
+    events, held, arenas = (dict(enumerate(each)) for each in zip(*share(own)))
+    return Trace(len(events), events, held, dict(splits(execution.schedule)), arena=arenas)

@@ -28,6 +28,9 @@ class Silence:
     def plan_exchange(self, sends: Any, receives: Any, *_: Any, **__: Any) -> "Silence":
         return Silence(receives)
 
+    def plan_allgather(self, piece: Array, outs: Sequence[Array], **_: Any) -> "Silence":
+        return Silence(list(enumerate(outs)))
+
     def wait(self) -> None:
         for _, buffer in self.inbox:  # it holds rubbish, which a later kernel might take for an index
             buffer.fill(0)
@@ -35,7 +38,7 @@ class Silence:
     def _nothing(self, *_: Any, **__: Any) -> "Silence":
         return self
 
-    group = plan_allreduce = start = test = _nothing
+    group = plan_allreduce = plan_reduce_scatter = start = test = _nothing
 
 
 def rehearse(work: Workload, engine: Engine, schedule: Schedule, live: Communicator) -> list[float]:

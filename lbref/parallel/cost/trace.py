@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from ...layers import UnknownName
 from ...ops import Array
 from ...ops.base import require
-from ...viz.parallel import chrome_trace, plot_timeline, plot_traffic
+from ...viz.parallel import chrome_trace, plot_held, plot_timeline, plot_traffic
 from ...viz.partition import plot_partition
 from ...viz.style import Table
 from ..partition import Partition
@@ -69,6 +69,8 @@ class Trace:
     memory: Mapping[int, Memory]
     splits: Mapping[str, InputBoxes]
     source: str = "measured"
+    #: By rank and then by role: the arena's bytes at the step where most are in use.
+    arena: Mapping[int, Mapping[str, int]] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
@@ -117,6 +119,26 @@ class Trace:
         rows = [(name, *[1e3 * own[kind] for kind in KINDS], own["bytes"]) for name, own in totals.items()]
         return Table(("layer", *[f"{kind} ms" for kind in KINDS], "bytes sent"), rows, self._title)
 
+    def by_kind(self) -> Table:
+        """Each rank's bytes. The arena's are by role, at its fullest step, and "gaps" is the rest of it."""
+        kinds = self._kinds()
+        rows = [(rank, *own, sum(own)) for rank, own in zip(self.memory, zip(*kinds.values()))]
+        return Table(("rank", *kinds, "total"), rows, f"Bytes held, {self.source.split()[0]}")
+
+    def _kinds(self) -> dict[str, list[int]]:
+        """Those of which some rank has any bytes."""
+        rows = [
+            {
+                "weights": own.weights,
+                "gradients": own.gradients,
+                "optimizer": own.optimizer,
+                **self.arena[rank],
+            }
+            | {"gaps": own.arena - sum(self.arena[rank].values()), "allreduce": own.allreduce}
+            for rank, own in self.memory.items()
+        ]
+        return {kind: [row[kind] for row in rows] for kind in rows[0] if any(row[kind] for row in rows)}
+
     @property
     def _title(self) -> str:
         ranks = f"{self.size:,} rank{'s' * (self.size > 1)}"
@@ -135,6 +157,10 @@ class Trace:
 
     def plot_traffic(self) -> Any:
         return plot_traffic(self.traffic, list(self.events), f"sent in a step, {self.source.split()[0]}")
+
+    def plot_memory(self) -> Any:
+        """``by_kind``, as a bar for each rank."""
+        return plot_held(self._kinds(), list(self.memory), f"held by each rank, {self.source.split()[0]}")
 
     def plot_partition(self, layer: str, rank: int | None = None) -> Any:
         """Who holds which part of a layer's input. Hatched: what each rank, or just ``rank``, fetches."""

@@ -12,12 +12,14 @@ from ...layers import Network
 from ...ops import Array, Shape
 from ...ops.base import require, require_count
 from ...schedule import Engine, MemoryOptions, Placement, Request, Schedule, Step
-from ...schedule.compile.steps import BACKWARD, GRADIENT, WEIGHT
+from ...schedule.compile.steps import BACKWARD, GRADIENT, WEIGHT, Compute
 from ...schedule.runtime.store import room
+from ..collectives import Gathering
 from ..gradients import Reducing
 from ..kernels import Exchange, Messages
 from ..layout import Layout
 from ..placement import Distributed
+from ..sharding import START
 from .trace import COMPUTE, PACK, Event, InputBoxes, Memory
 
 
@@ -59,12 +61,21 @@ class Workload:
 # Messages
 
 
-def messages(step: Step, rank: int) -> Messages | None:
+def messages(step: Step, rank: int) -> list[Messages]:
     """Those that a step waits for."""
-    kernel = step.task and step.task.kernel
+    kernel, found = step.task and step.task.kernel, None
+    if isinstance(kernel, Gathering):
+        return list(kernel.messages(is_backward(step), (step.phase, step.micro_batch)))
     if step.task and isinstance(kernel, Exchange):
-        return kernel.messages(step.phase, f"{step.task.node.outputs[0].name} of {step.micro_batch}")
-    return kernel.messages(rank) if isinstance(kernel, Reducing) else None
+        found = kernel.messages(step.phase, f"{step.task.node.outputs[0].name} of {step.micro_batch}")
+    elif isinstance(kernel, Reducing):
+        found = kernel.messages(rank)
+    return [found] if found else []
+
+
+def is_backward(step: Step) -> bool:
+    """Of its kernel. The backward phase has forward steps too, such as ZeRO's second allgather."""
+    return isinstance(step, Compute) and bool(step.dinputs)
 
 
 def event_of(step: Step, live: int) -> Event:
@@ -72,6 +83,9 @@ def event_of(step: Step, live: int) -> Event:
     kernel = step.task and step.task.kernel
     if isinstance(kernel, Reducing):
         return Event(PACK, step.phase, "", "allreduce", live=live)
+    if step.task and isinstance(kernel, Gathering):
+        label = kernel.pattern(is_backward(step)) + ", start" * (kernel.op.half == START)
+        return Event(PACK, step.phase, step.task.node.layer, label, live=live)
     if isinstance(kernel, Exchange):
         label = f"{kernel.exchange.purpose}{'' if kernel.messages(step.phase, '') else ', start'}"
         return Event(PACK, step.phase, step.layer, label, live=live)
@@ -103,8 +117,18 @@ def stored(spec: Spec, request: Request, optimizer: Any) -> tuple[int, int, int]
 
 def memory(engine: Engine, schedule: Schedule, optimizer: Any) -> Memory:
     kinds = [stored(spec, schedule.request, optimizer) for spec in engine.state.store.specs.values()]
-    reduced = sum(each.reduced for step in schedule.steps if (each := messages(step, engine.placement.rank)))
+    # The epilogue's reductions are all in flight together, and those of ZeRO's backward pass one at a time.
+    terms: tuple[list[int], list[int]] = [], [0]
+    for step in schedule.steps:
+        terms[is_backward(step)].append(sum(each.reduced for each in messages(step, engine.placement.rank)))
+    reduced = sum(terms[0]) + max(terms[1])
     return Memory(*map(sum, zip((0, 0, 0), *kinds)), schedule.memory.nbytes, reduced)
+
+
+def arena_by_role(schedule: Schedule) -> dict[str, int]:
+    """The arena's bytes at the step where most are in use."""
+    live, peak = schedule.memory.live(), int(np.argmax(live_bytes(schedule)))
+    return {role: int(sizes[peak]) for role, sizes in live.items()}
 
 
 def live_bytes(schedule: Schedule) -> list[int]:

@@ -83,9 +83,9 @@ class Placement:
         """Whether every rank stores the whole weight."""
         return True
 
-    def share_update(self, graph: Graph, keys: Collection[str]) -> Graph:
-        """An update of these weights, followed by whatever tells the other ranks of it."""
-        return graph
+    def share_update(self, keys: Collection[str]) -> Graph:
+        """The epilogue that tells the other ranks of an update of these weights."""
+        return Graph()
 
     def copies(self, key: str) -> int:
         """How many ranks hold this rank's part of the weight. That is ``size`` if it is not sharded."""

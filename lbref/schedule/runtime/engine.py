@@ -6,13 +6,13 @@ from functools import cache
 from math import inf
 from typing import Any
 
-from ...backend import Backend, Recent, Spec, get_backend
+from ...backend import Backend, Call, Recent, Spec, get_backend
 from ...layers import Network
 from ...ops import Array, Shape
 from ..compile.checks import ValueChecks
 from ..compile.placement import Placement
 from ..compile.request import Request, read_batch
-from ..compile.schedule import MemoryOptions, Schedule, Target, compile_request, lower_request
+from ..compile.schedule import MemoryOptions, Schedule, Target, compile_request, compile_update, lower_request
 from .execution import Execution
 from .state import TrainingState
 from .store import WeightStore
@@ -47,6 +47,7 @@ class Engine:
         #: How often the arena has been taken.
         self.uses = 0
         self._inputs, self._checks, self._schedules, self._executions = map(Recent, [CACHED_SCHEDULES] * 4)
+        self._sharings = Recent(CACHED_SCHEDULES)
         self._arena: Array = backend.allocate(0)
 
     @property
@@ -96,6 +97,16 @@ class Engine:
         execution = self.prepared(request, arrays)
         execution.process(execution.batch(arrays))
         return execution
+
+    def sharing(self, keys: tuple[str, ...]) -> Schedule:
+        """What follows an update of these weights, where a rank stores more of them than it updates."""
+        return compile_update(self.target, self.placement.share_update(keys))
+
+    def share(self, keys: tuple[str, ...]) -> Call:
+        """The call that runs ``sharing``."""
+        return self._sharings.find(
+            keys, lambda: Execution(self.sharing(keys), self.state.store, self.placement).commit
+        )
 
     def _bind(self, schedule: Schedule) -> Execution:
         needed, size = schedule.memory.nbytes, self._arena.size
