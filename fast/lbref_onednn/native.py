@@ -35,6 +35,8 @@ GELU_TANH, GELU_ERF = 0x2B, 0x31
 RELU_FROM_DST, TANH_FROM_DST, LOGISTIC_FROM_DST = 0x100, 0x101, 0x104
 POOLING = {"max": 0x1FF, "average": 0x2FF, "average_no_pad": 0x3FF}
 ADD, MULTIPLY, REDUCE_SUM = 0x1FFF0, 0x1FFF1, 0x2FFF4
+RESAMPLING = {"nearest": 0x2FFF0, "linear": 0x2FFF1}
+REDUCTIONS = {"sum": REDUCE_SUM, "mean": 0x2FFF6}
 SOFTMAX = 0x30000
 USE_GLOBAL_STATS, USE_SCALE, USE_SHIFT = 1, 2, 4
 LEFT_TO_RIGHT, RIGHT_TO_LEFT = 1, 2
@@ -98,6 +100,8 @@ _PRIMITIVES = {
     "eltwise_backward": [c_int, *_pointers(3), c_float, c_float, c_void_p],
     "softmax_forward": [c_int, c_int, *_pointers(2), c_int],
     "softmax_backward": [c_int, *_pointers(3), c_int, c_void_p],
+    "resampling_forward": [c_int, c_int, *_pointers(3)],
+    "resampling_backward": [c_int, *_pointers(4)],
     "pooling_forward": [c_int, c_int, *_pointers(7)],
     "pooling_backward": [c_int, *_pointers(8)],
     "batch_normalization_forward": [c_int, *_pointers(2), c_float, c_uint],

@@ -1,5 +1,6 @@
 """The ops that only move entries, written once for all backends in terms of copy, add and fill."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from .. import ops
 from ..ops import Array
 from .kernel import Buffers, Call, Kernel, Problem
+from .spec import Spec
 
 if TYPE_CHECKING:
     from .base import Backend
@@ -96,6 +98,19 @@ class Fill(Kernel):
         return self.backend.fill(buffers.outputs[0], self.op.value)
 
 
+class Arange(Kernel):
+    """One line of numbers is made when the kernel is bound, and copied to all the others."""
+
+    name = "copy"
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        (y,), op = buffers.outputs, self.op
+        shape = tuple(size if axis == op.axis else 1 for axis, size in enumerate(y.shape))
+        line = self.backend.empty(Spec(shape, y.dtype))
+        self.backend.upload(line, replace(op, shape=shape).compute()[0])
+        return self.backend.copy(y, line)
+
+
 MOVERS: dict[type, Any] = {
     ops.Identity: Copy,
     ops.StopGradient: Copy,
@@ -105,4 +120,5 @@ MOVERS: dict[type, Any] = {
     ops.Slice: Slice,
     ops.Concatenation: Concatenation,
     ops.Constant: Fill,
+    ops.Arange: Arange,
 }

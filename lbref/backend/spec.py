@@ -55,6 +55,11 @@ class Spec:
         """The same tensor in another order; by default, row-major."""
         return replace(self, order=order)  # type: ignore[arg-type]
 
+    def reduced_from(self, x: "Spec", axes: Shape) -> "Spec":
+        """In the order of ``x``, of which it lacks ``axes``, or has them with size 1."""
+        left = [axis for axis in x.order if self.ndim == x.ndim or axis not in axes]
+        return self.ordered(tuple(map(sorted(left).index, left)))
+
     def channels_last(self) -> "Spec":
         return self.ordered(channels_last(self.ndim))
 

@@ -21,7 +21,7 @@ from .sources import as_dims
 
 def resampled(emit: Lowering, x: Tensor, last: Sequence[Table], value: float = 0.0) -> Tensor:
     """Apply a table to each of the last dims."""
-    changed = [None if table == tables.tiling(table.inputs, table.inputs) else table for table in last]
+    changed = [None if table == tables.identity(table.inputs) else table for table in last]
     return emit(ops.Resample((*[None] * (len(x.shape) - 1 - len(last)), *changed), value), x)
 
 

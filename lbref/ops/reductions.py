@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -113,6 +113,7 @@ def _product_of_others(x: Array, axes: Shape) -> Array:
 class BatchSum(CheckedOp):
     """The sum of all samples, which is the adjoint of ``Broadcast``.  x: (N, *dims).  y: dims."""
 
+    mode: ClassVar[str] = "sum"
     backward_needs = ()
 
     @checked
@@ -121,6 +122,9 @@ class BatchSum(CheckedOp):
 
     def backward(self, shape: Shape, dy: Array) -> tuple[Array]:
         return (np.broadcast_to(dy, shape),)
+
+    def reduced(self, ndim: int) -> Shape:
+        return (0,)
 
     def declare_axes(self, x: Shape) -> Signature:
         return Signature("n... -> ...", whole="...")

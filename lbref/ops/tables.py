@@ -65,6 +65,14 @@ class Table:
             stop - start, high - low, self.rows[own] - start, self.columns[own] - low, self.weights[own]
         )
 
+    def kron(self, inner: "Table") -> "Table":
+        """The table for this dim and the next, as one dim."""
+        rows = np.add.outer(self.rows * inner.outputs, inner.rows).ravel()
+        columns = np.add.outer(self.columns * inner.inputs, inner.columns).ravel()
+        weights, order = np.outer(self.weights, inner.weights).ravel(), np.argsort(rows, kind="stable")
+        sizes = self.outputs * inner.outputs, self.inputs * inner.inputs
+        return Table(*sizes, rows[order], columns[order], weights[order])
+
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         return self.outputs, self.inputs, self.rows.tobytes(), self.columns.tobytes(), self.weights.tobytes()
@@ -77,6 +85,10 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<{self.inputs} to {self.outputs}>"
+
+
+def identity(size: int) -> Table:
+    return Table.of(size, np.arange(size))
 
 
 def taking(size: int, indices: Any) -> Table:
