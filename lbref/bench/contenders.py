@@ -144,6 +144,10 @@ def pytorch(workload: Workload, device: str, **options: bool) -> Entry:
     return importlib.import_module(f"{__package__}.torch_steps").entry(workload, device, **options)
 
 
+def pytorch_gpt(workload: Workload, way: str, **options: Any) -> Entry:
+    return importlib.import_module(f"{__package__}.torch_gpt").entry(workload, way, **options)
+
+
 def onnxruntime(workload: Workload, threads: int) -> Entry:
     import onnxruntime as ort
 

@@ -93,6 +93,19 @@ def two_ranks(workload: Workload, track: Track, name: str, **keywords: Any) -> l
     return track.race(name, field, ranks=ranks).split(workload.targets)
 
 
+def split_gpt(
+    workload: Workload, way: str, strategy: Any, track: Track, name: str, **options: Any
+) -> list[Row]:
+    """Two ranks of one thread under a ``strategy``, against PyTorch's ``way`` of doing the same on gloo."""
+    settings = track.settings
+    field = {
+        OURS: partial(contenders.lbref, workload, settings.backend, parallel_strategy=strategy, **options)
+    }
+    if "torch" in settings.vs:
+        field[f"torch {way}"] = partial(contenders.pytorch_gpt, workload, way, **options)
+    return track.race(name, field, ranks=dict.fromkeys(field, 2)).split(workload.targets)
+
+
 def fit_overhead(workload: Workload, batches: int, track: Track, name: str) -> list[Row]:
     epoch = partial(contenders.epoch, workload, track.settings.backend, batches)
     return track.race(name, {OURS: partial(epoch, True), "steps": partial(epoch, False)}).split(

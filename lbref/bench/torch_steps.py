@@ -80,10 +80,14 @@ def entry(
     return step, evidence
 
 
-def _data_parallel(module: Any, comm: Any) -> Any:
+def join_gloo(comm: Any) -> None:
     if not distributed.is_initialized():
         store = distributed.FileStore(f"{STATE['folder']}/rendezvous", comm.size)
         distributed.init_process_group("gloo", store=store, rank=comm.rank, world_size=comm.size)
+
+
+def _data_parallel(module: Any, comm: Any) -> Any:
+    join_gloo(comm)
     return nn.parallel.DistributedDataParallel(
         module, forward_sync_buffers=False, gradient_as_bucket_view=True
     )
