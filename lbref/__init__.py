@@ -164,6 +164,7 @@ from .training import (
     Minimize,
     RMSprop,
     StepDecay,
+    local_batch,
 )
 
 __version__ = "0.1.0"

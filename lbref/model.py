@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from math import inf
-from numbers import Real
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .backend import Backend, get_backend
-from .layers import Layer, Network, ParallelStrategy
-from .layers.base import as_strategy
+from .layers import Layer, Network
+from .model_costs import Costs
 from .ops import Array
 from .ops.base import require, require_count
 from .schedule import (
@@ -21,7 +19,6 @@ from .schedule import (
     MemoryOptions,
     MemoryPlan,
     Placement,
-    Request,
     Run,
     Schedule,
     Weights,
@@ -31,6 +28,8 @@ from .schedule.inspect.describe import boxes, describe, likely_shapes, profile
 from .schedule.inspect.stepper import stepper
 from .training import SGD, History, Optimizer, loop
 from .training.base import require_optimizer
+from .training.batches import read_now
+from .training.forms import read_arrays
 from .training.prediction import predict
 from .training.selection import frozen_after
 from .training.step import apply_gradients, shown_request, train_step, training_request
@@ -38,13 +37,10 @@ from .viz.graph import plot_graph
 from .viz.style import Table
 from .viz.widgets import Explorer
 
-if TYPE_CHECKING:
-    from .parallel import Choice, CostModel, Trace
-
 Which = str | Layer  # a layer, or its name
 
 
-class Model:
+class Model(Costs):
     """Everything that ``outputs`` (one layer or a list) and ``loss`` depend on.
 
     loss: a layer with one value per sample, a list of layers and terms, or {layer: scale}.
@@ -62,7 +58,7 @@ class Model:
     reuse_memory: False gives every tensor memory of its own.
     uniform: True ignores the dtypes and backends that single layers were given.
 
-    A batch is a dict with an array for each input that is needed. A lone input needs no dict.
+    A batch is a dict or a tuple with an array for each input that is needed. A lone input needs no dict.
     """
 
     def __init__(
@@ -97,17 +93,13 @@ class Model:
         #: From a prototext: its metrics, for ``fit`` and ``evaluate``, and what it held that was passed over.
         self.metrics: dict[str, Layer] = {}
         self.skipped: list[str] = []
+        #: That of the latest ``fit``, even if an error ended it.
+        self.history = History()
         given = self.weights.matched({} if weights is None else weights)
         self.weights.update(given)
         for key, weight in network.weights.items():
             if key not in given:
                 self.weights[key] = weight.initial(self.seed, key)
-
-    def _strategy(self, given: Any) -> Any:
-        given = getattr(given, "strategies", given)  # what ``choose_strategy`` returned
-        if isinstance(given, Mapping) and any(isinstance(each, ParallelStrategy) for each in given.values()):
-            return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
-        return as_strategy(given)
 
     def _place(self, backend: Backend, options: MemoryOptions) -> Placement:
         if self.comm is None:
@@ -125,6 +117,11 @@ class Model:
     def layers(self) -> Mapping[str, Layer]:
         """By name, parents first."""
         return MappingProxyType(self.network.layers)
+
+    @property
+    def inputs(self) -> Mapping[str, Layer]:
+        """By name, in the order that the arrays of a tuple are taken in."""
+        return MappingProxyType(self.network.inputs)
 
     def children(self, layer: Which) -> tuple[Layer, ...]:
         return self.network.children(self.network.layer(layer))
@@ -233,7 +230,7 @@ class Model:
         optimizer = require_optimizer(optimizer or self.optimizer)
         with engine.state.lock:
             request = training_request(engine, layers, optimizer)
-            execution, loss = train_step(engine, request, engine.read(request, batch), optimizer)
+            execution, loss = train_step(engine, request, read_now(engine, request, batch), optimizer)
             if outputs is None:
                 return loss
             return loss, {self.network.name(layer): execution.result(layer) for layer in layers}
@@ -248,20 +245,23 @@ class Model:
         validation: Any = None,
         metrics: Any = (),
         shuffle: bool = True,
+        augment: Callable[[dict[str, Array], np.random.Generator], Any] | None = None,
+        prefetch: bool = True,
         on_epoch: Callable[[int, dict[str, float]], Any] | None = None,
         progress: bool = True,
     ) -> History:
-        """Train on a data set. All of it, and ``validation``, is checked before the first step.
+        """Train on a data set, or on the batches of a loader. What is in memory is checked before any step.
 
         metrics: layers to average, their names, or "accuracy"; as a list or as {name: metric}.
+        augment: ``f(sample, rng)`` returns the inputs that it changes, by name. It is not used in validation.
+        prefetch: False reads in this thread, between the steps.
         on_epoch: called with the epoch's number, from 0, and its figures. Returning False stops training.
         """
-        named, optimizer = (
-            loop.as_metrics(self.network, metrics),
-            require_optimizer(optimizer or self.optimizer),
-        )
+        optimizer, self.history = require_optimizer(optimizer or self.optimizer), History()
+        reading = {"validation": validation, "shuffle": shuffle, "augment": augment, "prefetch": prefetch}
+        reporting = {"metrics": metrics, "on_epoch": on_epoch, "progress": progress}
         return loop.fit(
-            self.engine, data, optimizer, epochs, batch_size, validation, named, shuffle, on_epoch, progress
+            self.engine, data, optimizer, epochs, batch_size, self.history, **reading, **reporting
         )
 
     def evaluate(self, data: Any, metrics: Any = (), batch_size: int = 256) -> dict[str, float]:
@@ -272,7 +272,7 @@ class Model:
 
     def forward(self, batch: Any) -> Run:
         """A run in training mode that keeps everything, and changes nothing in the model."""
-        return Run(self.engine, batch).forward()
+        return Run(self.engine, batch, read=read_now).forward()
 
     def apply_gradients(self, gradients: Gradients | Mapping[str, Any], optimizer: Optimizer) -> None:
         """Finish what ``forward`` and ``backward`` began. The three together equal ``train_step``.
@@ -284,23 +284,21 @@ class Model:
 
     def steps(self, batch: Any, error_signals: Any = None) -> Iterator[Frame]:
         """Advance a run one layer at a time, forward and then backward: ``next(steps)`` gives a ``Frame``."""
-        return Run(self.engine, batch).steps(error_signals)
+        return Run(self.engine, batch, read=read_now).steps(error_signals)
 
     def stepper(self, batch: Any, start: str | None = None) -> Explorer:
         """The same steps as pictures, with a slider in Jupyter. It begins at ``start``: "conv1, backward"."""
-        return stepper(Run(self.engine, batch), start)
+        return stepper(Run(self.engine, batch, read=read_now), start)
 
     def schedule(self, batch: Any = None, training: bool | None = None, optimizer: Any = None) -> Schedule:
         """What ``train_step`` or ``predict`` replays for a batch; by default, for one like the last.
 
         With an ``optimizer``, the steps of its update follow.
         """
-        engine, request = self.engine, self._request(training, optimizer)
+        engine, request = self.engine, shown_request(self.engine, training, optimizer)
         with engine.state.lock:
-            arrays = None if batch is None else engine.read(request, batch)
-            shapes = (
-                likely_shapes(engine, request) if arrays is None else {k: x.shape for k, x in arrays.items()}
-            )
+            arrays = {} if batch is None else read_arrays(self.network, engine.inputs(request), batch)
+            shapes = {name: x.shape for name, x in arrays.items()} or likely_shapes(engine, request)
             schedule = engine.schedule(request, shapes)
             if optimizer is None:
                 return schedule
@@ -322,80 +320,12 @@ class Model:
     ) -> Table:
         """Each layer's forward, backward and update time, measured on a copy of the model."""
         engine, optimizer = self.copy().engine, require_optimizer(optimizer or SGD(0.0))
-        request = self._request(training, optimizer)
-        arrays = engine.read(request, batch)
+        request = shown_request(self.engine, training, optimizer)
+        arrays = read_now(engine, request, batch)
         execution = engine.execute(request, arrays)
         update = partial(optimizer.rehearse, engine, execution) if request.seeds else None
         load = partial(execution.load, arrays, engine.state.counter)
         return profile(engine, execution, load, update, require_count("repeats", repeats))
-
-    # What a step costs on several ranks
-
-    def trace(
-        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 5
-    ) -> "Trace":
-        """Every rank's compute, messages, bytes and memory in one step. Every rank must call it.
-
-        It is the median of ``repeats`` steps, taken on a copy of the weights.
-        """
-        from .parallel.cost import record
-
-        optimizer, repeats = require_optimizer(optimizer or SGD(0.0)), require_count("repeats", repeats)
-        request = self._request(training, optimizer)
-        with self.engine.state.lock:
-            return record(
-                self.engine, request, self.engine.read(request, batch), optimizer, self.comm, repeats
-            )
-
-    def estimate(
-        self,
-        batch: Any,
-        costs: "CostModel",
-        strategy: Any = None,
-        *,
-        ranks: int | None = None,
-        optimizer: Optimizer | None = None,
-        training: bool | None = None,
-    ) -> "Trace":
-        """The trace that ``costs`` predicts under ``strategy``, by default the model's own.
-
-        batch: a batch, or just its number of samples.
-        ranks: any number; by default, as many as ``costs`` was calibrated on.
-        """
-        from .parallel import Layout
-        from .parallel.cost import estimate
-
-        work, size = self._workload(batch, costs, ranks, optimizer, training)
-        strategy = self.parallel_strategy if strategy is None else self._strategy(strategy)
-        return costs.run(estimate, costs, work, Layout.of(self.network, size, strategy))
-
-    def choose_strategy(
-        self,
-        batch: Any,
-        costs: "CostModel",
-        *,
-        ranks: int | None = None,
-        memory_limit: float | None = None,
-        optimizer: Optimizer | None = None,
-        training: bool | None = None,
-    ) -> "Choice":
-        """A strategy for each layer: the quickest that is found within ``memory_limit`` bytes a rank."""
-        from .parallel.cost import choose
-
-        limit = inf if memory_limit is None else memory_limit
-        require(isinstance(limit, Real) and limit > 0, f"memory_limit must be some bytes, got {limit!r}")
-        return costs.run(choose, costs, *self._workload(batch, costs, ranks, optimizer, training), limit)
-
-    def _workload(self, batch: Any, costs: Any, ranks: Any, optimizer: Any, training: Any) -> tuple[Any, int]:
-        from .parallel.cost import Workload, rank_count
-
-        size, optimizer = rank_count(ranks, costs, self.comm), require_optimizer(optimizer or SGD(0.0))
-        request = self._request(training, optimizer)
-        with self.engine.state.lock:
-            return Workload.of(self.engine, self._backend_given, request, optimizer, batch), size
-
-    def _request(self, training: bool | None, optimizer: Optimizer | None = None) -> Request:
-        return shown_request(self.engine, training, optimizer)
 
     def _layers(self, which: Any) -> tuple[Layer, ...]:
         return tuple(map(self.network.layer, [which] if isinstance(which, Which) else which))

@@ -64,3 +64,17 @@ def assert_same(actual, expected, tolerance=0):
     for key, value in expected.items():
         bound = tolerance * np.abs(value).max(initial=0)
         np.testing.assert_allclose(actual[key], value, rtol=0, atol=bound, equal_nan=False, err_msg=key)
+
+
+class Recorded:
+    """The least that a stored array has: a shape, a dtype and slicing. It counts the reads of each entry."""
+
+    def __init__(self, values, name=""):
+        self._values, self.shape, self.dtype, self.name = values, values.shape, values.dtype, name
+        self.reads, self.most_samples = np.zeros(values.shape, int), 0
+
+    def __getitem__(self, index):
+        assert all(isinstance(item, slice) for item in np.index_exp[index])
+        self.reads[index] += 1
+        self.most_samples = max(self.most_samples, len(self._values[index]))
+        return self._values[index].copy()

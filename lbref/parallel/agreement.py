@@ -15,20 +15,22 @@ from ..layers import Layer, LayerTerm, Network
 from ..ops.calls import Adopted, is_ours
 from ..ranks.comm import Communicator, MismatchError
 from ..ranks.comm.errors import name_ranks, ranks_by_text
-from .data import Local, Shuffled
+from ..schedule.runtime.stored import Stored
+from .data import Local, Rows
 from .layout import Layout
 
-#: Of a larger array, or memory map, only SAMPLED entries are compared. Reading it all could take minutes.
-LARGEST, LARGEST_MAP, SAMPLED = 1 << 30, 1 << 26, 4096
+#: Of a larger array, only SAMPLED entries are compared. Reading it all could take minutes.
+LARGEST, SAMPLED = 1 << 30, 4096
 
 ADVICE = {
     "call": "Every rank must make the same calls in the same order, and be given the whole batch.",
     "model": "Build the same model on every rank, with the same seed, backend and strategies.",
     "weights": "Set or load the same weights on every rank, not just on rank 0. Seed any random values.",
     "optimizer": "Give every rank the same optimizer, with the same settings and the same history.",
+    "samples": "The ranks' own samples make one batch, so they must have one shape. Pad them to it.",
     "batch": "Give every rank the same whole batch, in the same order: each then reads its own part of it. "
     "Unlike under PyTorch's DDP, do not shuffle, shard or augment by rank. Use one seed on all ranks, or let "
-    "fit shuffle.",
+    "fit shuffle. To give each rank samples of its own, wrap them in lb.local_batch on every rank.",
 }
 
 Facts = Mapping[str, Mapping[str, Any]]  # by one of ADVICE's topics, and then by name
@@ -36,13 +38,12 @@ Facts = Mapping[str, Mapping[str, Any]]  # by one of ADVICE's topics, and then b
 
 def digest(x: Any) -> str:
     """Of an array's values and their order, whatever its layout."""
-    if isinstance(x, Local):
+    if isinstance(x, Local | Rows):
         return "a box of its own"
-    if isinstance(x, Shuffled):
-        return digest(x.samples)
-    limit = LARGEST_MAP if isinstance(x, np.memmap) else LARGEST
+    if isinstance(x, Stored):
+        return "stored" if x.samples is None else digest(x.samples)
     x = x.get() if hasattr(x, "__cuda_array_interface__") else np.asarray(x)
-    if x.nbytes > limit:
+    if x.nbytes > LARGEST:
         x = x[np.unravel_index(np.random.default_rng(0).integers(x.size, size=SAMPLED), x.shape)]
     hasher, flags = xxhash.xxh3_64(), ("external_loop", "buffered", "zerosize_ok")
     chunks: Any = [x] if x.flags.c_contiguous else np.nditer(x, flags, [["readonly", "contig"]], order="C")  # type: ignore[call-overload]

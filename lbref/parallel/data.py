@@ -1,13 +1,15 @@
 """Arrays of which a rank touches only its own box."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ops import Array, Shape
 from ..ops.base import require
-from .partition import Box, extent, intersect, region, relative, whole
+from ..ranks.comm import Communicator
+from ..schedule.runtime.stored import Stored
+from .partition import Box, Partition, extent, intersect, region, relative, shift, whole
 
 
 class Local:
@@ -63,11 +65,90 @@ class Local:
         return array
 
 
-class Shuffled:
-    """``data[samples]``, put off until a rank asks for its box. Of a memory map, only that is read."""
+class Share(NamedTuple):
+    """Some samples of a batch, by rising position, and of each the part at ``box``."""
 
-    def __init__(self, data: Any, samples: Array) -> None:
-        self.data, self.samples, self.shape = data, samples, (len(samples), *data.shape[1:])
+    positions: Array
+    box: Box
 
-    def __getitem__(self, box: tuple) -> Any:
-        return self.data[self.samples[box[0]], *box[1:]]
+    @classmethod
+    def of(cls, parts: Sequence[tuple[int, Partition]], rank: int, shape: Shape) -> "Share":
+        """What ``rank`` holds of micro-batches, each given by its first sample and its partition."""
+        boxes = [shift(box, 0, first) for first, partition in parts if extent(box := partition.box(rank))[0]]
+        positions = np.concatenate([np.arange(0), *[np.arange(*box[0]) for box in boxes]])
+        return cls(positions, boxes[0][1:] if boxes else whole(shape[1:]))
+
+
+class Rows:
+    """Stands in for a batch of ``shape`` of which this rank has only ``values``, the part at ``share``.
+
+    It is ``placed`` if that is the part that the rank needs.
+    """
+
+    strides = ()
+
+    def __init__(self, values: Any, share: Share, shape: Shape, placed: bool = False) -> None:
+        self.values, self.share, self.shape, self.dtype, self.placed = (
+            values,
+            share,
+            shape,
+            values.dtype,
+            placed,
+        )
+
+    @classmethod
+    def of(cls, values: Any, positions: Array, count: int) -> "Rows":
+        """Whole samples, of a batch that has ``count``."""
+        return cls(values, Share(positions, whole(values.shape[1:])), (count, *values.shape[1:]))
+
+    def rows(self, samples: Array | slice) -> "Rows":
+        """For a data set, of which a rank has consecutive samples."""
+        chosen = np.arange(*samples.indices(self.shape[0])) if isinstance(samples, slice) else samples
+        indices = chosen - self.share.positions[:1].sum()
+        (own,) = np.nonzero((indices >= 0) & (indices < len(self.share.positions)))
+        cut = self.values.rows if isinstance(self.values, Stored) else self.values.__getitem__
+        return Rows.of(cut(indices[own]), own, len(chosen))
+
+    def __getitem__(self, index: tuple) -> Array:
+        samples, *box = ((item.start, item.stop) for item in index if item is not ...)
+        if 0 in extent((samples, *box)):
+            return np.empty(extent((samples, *box)), self.dtype)
+        start, stop = np.searchsorted(self.share.positions, samples)
+        held = stop - start == samples[1] - samples[0] and intersect(tuple(box), self.share.box) == tuple(box)
+        require(held, f"this rank needs the box {(samples, *box)}, but has {self.share}")
+        return self.values[start:stop, *region(relative(tuple(box), self.share.box))]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """For the checks on labels, as for ``Local``."""
+        array = np.zeros(self.shape, self.dtype)
+        array[self.share.positions, *region(self.share.box)] = self.values
+        return array
+
+
+def exchange(
+    comm: Communicator,
+    values: Array,
+    held: Sequence[Share],
+    needed: Sequence[Share],
+    shape: Shape,
+    dtype: Any,
+) -> Rows:
+    """Each rank has ``values`` for its share in ``held``, and gets its share in ``needed``."""
+
+    def common(source: int, dest: int) -> tuple[tuple, tuple] | None:
+        """Where the entries that go from one to the other are, in the arrays of each."""
+        have, want = held[source], needed[dest]
+        _, here, there = np.intersect1d(have.positions, want.positions, True, return_indices=True)
+        box = intersect(have.box, want.box)
+        if box is None or not len(here):
+            return None
+        return (here, *region(relative(box, have.box))), (there, *region(relative(box, want.box)))
+
+    routes = [common(comm.rank, dest) for dest in range(comm.size)]
+    pieces = [values[route[0]].astype(dtype, copy=False) if route else np.empty(0, dtype) for route in routes]
+    mine = needed[comm.rank]
+    result = np.zeros((len(mine.positions), *extent(mine.box)), dtype)
+    for source, piece in enumerate(comm.alltoall(pieces)):
+        if route := common(source, comm.rank):
+            result[route[1]] = piece
+    return Rows(result, mine, shape, placed=True)

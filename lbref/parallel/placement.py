@@ -18,7 +18,6 @@ from ..schedule.compile.steps import Passes
 from . import kernels, zero
 from .agreement import digest, loss_facts, mismatch, model_facts
 from .collectives import Gathering
-from .data import Local, Shuffled
 from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
@@ -164,13 +163,6 @@ class Distributed(Placement):
         # Each micro-batch is split by sample, so this rank's samples are spread over the batch.
         samples, *rest = grid.activation((max(shape[0], self.size), *shape[1:])).region(self.rank)[:-1]
         return (slice(0, shape[0] if samples.stop else 0), *rest)
-
-    def rows(self, whole: Any, samples: Array | slice) -> Any:
-        if isinstance(whole, Local):
-            return whole.rows(samples)
-        # All of a batch's labels are checked, so only real numbers are read lazily.
-        lazily = not isinstance(samples, slice) and whole.dtype.kind == "f"
-        return Shuffled(whole, samples) if lazily else whole[samples]  # type: ignore[arg-type]
 
     def select(self, tensor: Tensor, whole: Any, first: int = 0) -> Any:
         return whole[region(shift(tensor.partition.box(self.rank), 0, first))]

@@ -3,6 +3,7 @@
 from .base import Optimizer
 from .composite import Alternate, Groups, Minimize
 from .first_order import CustomOptimizer
+from .forms import local_batch
 from .learn_rates import CosineDecay, StepDecay
 from .loop import History
 from .optimizers import SGD, AdaGrad, Adam, RMSprop
@@ -20,4 +21,5 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "StepDecay",
+    "local_batch",
 ]

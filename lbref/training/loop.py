@@ -1,23 +1,28 @@
 """Epochs, and scoring a data set."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ..layers import Accuracy, Layer, Network, SoftmaxCrossEntropy
-from ..ops import Array
 from ..ops.base import require, require_count
 from ..schedule import Engine, Execution, Request
 from ..schedule.compile.request import sample_count
 from .base import Optimizer
+from .batches import Batches, require_samples
 from .step import train_step, training_request
 
 
 class History(dict[str, list[float]]):
     """For "loss", each metric and their "validation_" twins: one value per epoch. It shows as a plot."""
+
+    def add(self, record: dict[str, float]) -> dict[str, float]:
+        for name, value in record.items():
+            self.setdefault(name, []).append(value)
+        return record
 
     def plot(self) -> Any:
         from ..viz.history import plot_history
@@ -26,19 +31,6 @@ class History(dict[str, list[float]]):
 
     def _repr_png_(self) -> bytes | None:
         return self.plot()._repr_png_() if self else None
-
-
-def batches(
-    engine: Engine, arrays: Mapping[str, Any], size: int, order: Array | None = None
-) -> Iterator[Mapping[str, Any]]:
-    """``size`` samples at a time, and fewer in the last batch."""
-    count, size = sample_count(arrays), require_count("batch_size", size)
-    if count <= size and order is None:
-        yield arrays
-        return
-    for start in range(0, count, size):
-        samples = slice(start, start + size) if order is None else order[start : start + size]
-        yield {name: engine.placement.rows(x, samples) for name, x in arrays.items()}
 
 
 def as_metrics(network: Network, given: Any) -> dict[str, Layer]:
@@ -85,35 +77,27 @@ class Averages:
             if name not in sums | terms:
                 terms[name] = execution.total(layer) / prod(whole.results[layer].shape[1:])
         sums |= zip(terms, execution.placement.totals(list(terms.values())) if terms else ())
-        self.sums.update(sums)
+        self.sums.update(sums if samples else {})
         self.samples.update(dict.fromkeys(sums, samples))
 
     def result(self) -> dict[str, float]:
-        return {name: value / self.samples[name] for name, value in self.sums.items()}
-
-
-def read_data_set(engine: Engine, request: Request, data: Any) -> dict[str, Any]:
-    arrays = engine.read(request, data)
-    engine.check(request, arrays)
-    require(sample_count(arrays), "the data set has no samples")
-    return arrays
+        require_samples(self.samples.total())
+        return {name: self.sums[name] / count for name, count in self.samples.items() if count}
 
 
 def evaluation(
-    engine: Engine, data: Any, metrics: Mapping[str, Layer], batch_size: int
+    engine: Engine, data: Any, metrics: Mapping[str, Layer], batch_size: int, prefetch: bool = True
 ) -> Callable[[], dict[str, float]]:
     """Check a data set now, and return the function that scores the model on it."""
-    require(
-        metrics or engine.network.terms, "there is nothing to evaluate: the model needs a loss or metrics"
-    )
-    request = Request(tuple(metrics.values()), objective=bool(engine.network.terms))
-    arrays = read_data_set(engine, request, data)
+    network = engine.network
+    require(metrics or network.terms, "there is nothing to evaluate: the model needs a loss or metrics")
+    request = Request(tuple(metrics.values()), objective=bool(network.terms))
+    batches = Batches(engine, [request], data, batch_size, prefetch)
+    require_samples(batches.arrays is None or batches.steps())
 
     def evaluate() -> dict[str, float]:
-        averages = Averages(engine.network, metrics)
-        for batch in batches(engine, arrays, batch_size):
-            with engine.state.lock:
-                averages.add(engine.execute(request, batch), sample_count(batch))
+        averages = Averages(network, metrics)
+        batches.each(lambda batch: averages.add(engine.execute(request, batch), sample_count(batch)))
         return averages.result()
 
     return evaluate
@@ -125,51 +109,48 @@ def fit(
     optimizer: Optimizer,
     epochs: int,
     batch_size: int,
+    history: History,
+    *,
     validation: Any,
-    metrics: Mapping[str, Layer],
+    metrics: Any,
     shuffle: bool,
+    augment: Callable[..., Any] | None,
+    prefetch: bool,
     on_epoch: Callable[[int, dict[str, float]], Any] | None,
     progress: bool,
 ) -> History:
+    """``Model.fit``. It fills ``history`` as it goes, so that an error loses none of it."""
     from tqdm.auto import tqdm
 
+    network, metrics = engine.network, as_metrics(engine.network, metrics)
     results = tuple(metrics.values())
+    if require_count("epochs", epochs, least=0) > 1:
+        require_samples(not any(isinstance(each, Generator) for each in (data, validation)))
     turns = [training_request(engine, results, turn) for turn in optimizer.turns()]
-    arrays = {name: x for turn in turns for name, x in read_data_set(engine, turn, data).items()}
-    own = {
-        engine.network.name(x): x for turn in turns if turn.terms for x in turn.loss_layers(engine.network)
-    }
-    validate = dict if validation is None else evaluation(engine, validation, own | dict(metrics), batch_size)
-    count, history = sample_count(arrays), History()
-    steps = require_count("epochs", epochs, least=0) * -(-count // require_count("batch_size", batch_size))
-    with tqdm(total=steps, unit="step", disable=not progress or engine.placement.rank > 0) as bar:
+    batches = Batches(engine, turns, data, batch_size, prefetch, shuffle, augment)
+    require_samples(batches.arrays is None or batches.steps())
+    scored = {network.name(x): x for turn in turns if turn.terms for x in turn.loss_layers(network)} | metrics
+    validate = dict if validation is None else evaluation(engine, validation, scored, batch_size, prefetch)
+
+    def step(batch: dict[str, Any]) -> None:
+        request = training_request(engine, results, optimizer)
+        own = {name: batch[name] for name in engine.inputs(request)}
+        execution, loss = train_step(engine, request, own, optimizer)
+        averages.add(execution, sample_count(own), loss)
+        bar.update()
+
+    hidden = not progress or engine.placement.rank > 0
+    with tqdm(total=epochs * batches.steps() or None, unit="step", disable=hidden) as bar:
         for epoch in range(epochs):
-            # The order depends on how long the model has trained, so a resumed fit equals an unbroken one.
-            order = (
-                np.random.default_rng([engine.state.seed, engine.state.epoch_count]).permutation(count)
-                if shuffle
-                else None
-            )
             # Of a shuffled batch a rank reads only its own part, so the data set is compared as a whole.
-            engine.placement.agree(
-                f"fit with batch_size={batch_size} and shuffle={bool(shuffle)}", arrays, engine.state
-            )
-            averages = Averages(engine.network, metrics)
-            for batch in batches(engine, arrays, batch_size, order):
-                with engine.state.lock:
-                    request = training_request(engine, results, optimizer)
-                    execution, loss = train_step(
-                        engine,
-                        request,
-                        batch if not turns[1:] else {k: batch[k] for k in request.inputs(engine.network)},
-                        optimizer,
-                    )
-                    averages.add(execution, sample_count(batch), loss)
-                bar.update()
+            call = f"fit with batch_size={batch_size} and shuffle={bool(shuffle)}"
+            engine.placement.agree(call, batches.arrays or {}, engine.state)
+            averages = Averages(network, metrics)
+            batches.each(step)
+            record = averages.result()
             engine.state.epoch_count += 1
-            record = averages.result() | {f"validation_{name}": value for name, value in validate().items()}
-            for name, value in record.items():
-                history.setdefault(name, []).append(value)
+            history.add(record)
+            record |= history.add({f"validation_{name}": value for name, value in validate().items()})
             bar.set_postfix(record, refresh=False)
             verdict = on_epoch(epoch, record) if on_epoch else None
             if verdict is False or verdict is np.False_:

@@ -9,6 +9,7 @@ import numpy as np
 from ..layers import Input, Layer
 from ..schedule import Engine, Execution, Run
 from ..schedule.compile.steps import BACKWARD
+from .batches import reader
 
 
 def squares(engine: Engine, keys: Collection[str]) -> dict[str, float]:
@@ -39,7 +40,9 @@ def require_finite_step(engine: Engine, execution: Execution, arrays: Mapping[st
         return
     with np.errstate(all="ignore"):
         request = execution.schedule.request
-        run = Run(engine, arrays, request).forward()
+        run = Run(
+            engine, arrays, request, lambda _, study, batch: reader(engine, [study]).moved(batch)
+        ).forward()
         if origin := _origin(run, request.loss_layers(network)):
             raise origin
         for frame in run.steps() if isfinite(loss) else ():

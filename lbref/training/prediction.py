@@ -9,7 +9,8 @@ from ..layers import Layer
 from ..ops import Array
 from ..schedule import Engine, Execution, Request
 from ..schedule.compile.request import sample_count
-from .loop import batches
+from .batches import Batches, require_samples
+from .forms import is_plain
 
 
 class Shortcut(NamedTuple):
@@ -40,11 +41,11 @@ def predict(engine: Engine, layers: tuple[Layer, ...], data: Any, batch_size: in
             execution.prepare(engine.state.counter)
             return dict(zip(outputs, execution.infer([arrays[name] for name in inputs])))
     request = Request(layers)
-    arrays = engine.read(request, data)
-    if sample_count(arrays) <= batch_size:
+    if is_plain(data) and sample_count(arrays := engine.read(request, data)) <= batch_size:
         return _one_batch(engine, request, arrays, call)
-    engine.check(request, arrays)
-    pieces = [_one_batch(engine, request, batch) for batch in batches(engine, arrays, batch_size)]
+    pieces = []
+    Batches(engine, [request], data, batch_size).each(lambda x: pieces.append(_one_batch(engine, request, x)))
+    require_samples(pieces)
     axes = {engine.network.names[layer]: layer.batch_axis for layer in layers}
     return {name: np.concatenate([piece[name] for piece in pieces], axis) for name, axis in axes.items()}
 

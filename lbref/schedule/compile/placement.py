@@ -59,10 +59,6 @@ class Placement:
         """The part of an input that this rank reads."""
         return tuple(slice(0, size) for size in shape)
 
-    def rows(self, whole: Any, samples: Array | slice) -> Any:
-        """Some samples of a data set, as a batch."""
-        return whole[samples]
-
     def select(self, tensor: Tensor, whole: Any, first: int = 0) -> Any:
         """This rank's part of a tensor whose samples are those of ``whole`` from ``first`` on."""
         return whole[first : first + tensor.shape[0]]

@@ -44,11 +44,19 @@ class Request(NamedTuple):
         return named
 
 
+def to_numpy(value: Any) -> Any:
+    """A PyTorch tensor as an array, though it requires a gradient or is bfloat16. Anything else as it is."""
+    if not hasattr(value, "requires_grad"):
+        return value
+    narrow = value.is_floating_point() and value.element_size() < 4
+    return (value.float() if narrow else value).numpy(force=True)
+
+
 def as_array(name: str, value: Any, integer: bool = False) -> Any:
     """Numbers as an array, without copying one that is an array already."""
     if not hasattr(value, "strides") or isinstance(value, memoryview):
         try:
-            value = np.asarray(value)
+            value = np.asarray(to_numpy(value))
         except ValueError as error:
             raise ValueError(f"{name}: its samples must all have one shape ({error})") from None
     if value.dtype.kind not in ("iub" if integer else "fiub") and 0 not in value.shape:

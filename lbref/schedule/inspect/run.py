@@ -41,10 +41,12 @@ class Run:
     outputs: dict[str, Array]
     loss: float | None
 
-    def __init__(self, engine: Engine, batch: Any, step: Request | None = None) -> None:
+    def __init__(
+        self, engine: Engine, batch: Any, step: Request | None = None, read: Any = Engine.read
+    ) -> None:
         """Load the batch. ``forward`` or ``steps`` then runs it.
 
-        With ``step``, only what its loss depends on is run, and the batch is one that the engine has read.
+        With ``step``, only what its loss depends on is run. ``read`` makes arrays of the batch.
         """
         network, state = engine.network, engine.state
         self.engine, self.network, self._counter = engine, network, state.counter
@@ -53,7 +55,7 @@ class Run:
         self._outputs, layers = outputs or network.outputs, ancestry(outputs) if outputs else network.names
         self._terms = terms
         request = Request(tuple(layers), bool(terms), True, seeds, frozen, True, terms=step and step.terms)
-        arrays = batch if step else engine.read(request, batch)
+        arrays = read(engine, request, batch)
         with state.lock:
             self._first = engine.borrow(engine.checked_schedule(request, arrays), state.store)
         self._first.load(arrays, self._counter)

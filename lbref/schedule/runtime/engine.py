@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from ...backend import Backend, Call, Recent, Spec, get_backend
-from ...layers import Network
+from ...layers import Input, Network
 from ...ops import Array, Shape
 from ..compile.checks import ValueChecks
 from ..compile.placement import Placement
@@ -54,19 +54,24 @@ class Engine:
     def step_count(self) -> int:
         return self.state.step_count
 
-    def read(self, request: Request, data: Any) -> dict[str, Any]:
+    def inputs(self, request: Request) -> dict[str, Input]:
         with self.state.lock:
-            inputs = self._inputs.find(request, lambda: request.inputs(self.network))
-        return read_batch(self.network, inputs, data)
+            return self._inputs.find(request, lambda: request.inputs(self.network))
+
+    def read(self, request: Request, data: Any) -> dict[str, Any]:
+        return read_batch(self.network, self.inputs(request), data)
+
+    def value_checks(self, request: Request, arrays: Mapping[str, Any]) -> ValueChecks:
+        """The checks on a whole data set's labels and indices. Making them checks its shapes."""
+        shapes = {name: x.shape for name, x in arrays.items()}
+        with self.state.lock:
+            return self._checks.find(
+                (request, *shapes.values()), lambda: ValueChecks(lower_request(self.network, request, shapes))
+            )
 
     def check(self, request: Request, arrays: Mapping[str, Any]) -> None:
         """Refuse a whole data set now, if any batch of it would be refused."""
-        shapes = {name: x.shape for name, x in arrays.items()}
-        with self.state.lock:
-            checks = self._checks.find(
-                (request, *shapes.values()), lambda: ValueChecks(lower_request(self.network, request, shapes))
-            )
-        checks(arrays, self.backend)
+        self.value_checks(request, arrays)(arrays, self.backend)
 
     def schedule(self, request: Request, shapes: Mapping[str, Shape], room: float = inf) -> Schedule:
         return self._schedules.find(

@@ -1,0 +1,95 @@
+"""The methods of ``Model`` that measure or predict what a step costs on several ranks."""
+
+from collections.abc import Mapping
+from math import inf
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from .layers import Network, ParallelStrategy
+from .layers.base import as_strategy
+from .ops.base import require, require_count
+from .schedule import Engine
+from .training import SGD, Optimizer
+from .training.base import require_optimizer
+from .training.batches import read_now
+from .training.step import shown_request
+
+if TYPE_CHECKING:
+    from .parallel import Choice, CostModel, Trace
+
+
+class Costs:
+    network: Network
+    engine: Engine
+    comm: Any
+    parallel_strategy: Any
+    _backend_given: Any
+
+    def trace(
+        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 5
+    ) -> "Trace":
+        """Every rank's compute, messages, bytes and memory in one step. Every rank must call it.
+
+        It is the median of ``repeats`` steps, taken on a copy of the weights.
+        """
+        from .parallel.cost import record
+
+        optimizer, repeats = require_optimizer(optimizer or SGD(0.0)), require_count("repeats", repeats)
+        request = shown_request(self.engine, training, optimizer)
+        with self.engine.state.lock:
+            return record(
+                self.engine, request, read_now(self.engine, request, batch), optimizer, self.comm, repeats
+            )
+
+    def estimate(
+        self,
+        batch: Any,
+        costs: "CostModel",
+        strategy: Any = None,
+        *,
+        ranks: int | None = None,
+        optimizer: Optimizer | None = None,
+        training: bool | None = None,
+    ) -> "Trace":
+        """The trace that ``costs`` predicts under ``strategy``, by default the model's own.
+
+        batch: a batch, or just its number of samples.
+        ranks: any number; by default, as many as ``costs`` was calibrated on.
+        """
+        from .parallel import Layout
+        from .parallel.cost import estimate
+
+        work, size = self._workload(batch, costs, ranks, optimizer, training)
+        strategy = self.parallel_strategy if strategy is None else self._strategy(strategy)
+        return costs.run(estimate, costs, work, Layout.of(self.network, size, strategy))
+
+    def choose_strategy(
+        self,
+        batch: Any,
+        costs: "CostModel",
+        *,
+        ranks: int | None = None,
+        memory_limit: float | None = None,
+        optimizer: Optimizer | None = None,
+        training: bool | None = None,
+    ) -> "Choice":
+        """A strategy for each layer: the quickest that is found within ``memory_limit`` bytes a rank."""
+        from .parallel.cost import choose
+
+        limit = inf if memory_limit is None else memory_limit
+        require(isinstance(limit, Real) and limit > 0, f"memory_limit must be some bytes, got {limit!r}")
+        return costs.run(choose, costs, *self._workload(batch, costs, ranks, optimizer, training), limit)
+
+    def _workload(self, batch: Any, costs: Any, ranks: Any, optimizer: Any, training: Any) -> tuple[Any, int]:
+        from .parallel.cost import Workload, rank_count
+
+        size, optimizer = rank_count(ranks, costs, self.comm), require_optimizer(optimizer or SGD(0.0))
+        request = shown_request(self.engine, training, optimizer)
+        with self.engine.state.lock:
+            return Workload.of(self.engine, self._backend_given, request, optimizer, batch), size
+
+    def _strategy(self, given: Any) -> Any:
+        given = getattr(given, "strategies", given)  # what ``choose_strategy`` returned
+        if isinstance(given, Mapping) and any(isinstance(each, ParallelStrategy) for each in given.values()):
+            return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
+        return as_strategy(given)
