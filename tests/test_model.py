@@ -52,7 +52,7 @@ def test_every_public_name_exists():
         (GOOD | {"label": np.full(8, 2**63, np.uint64)}, "loss: labels must be between"),
         (GOOD | {"lable": GOOD["label"]}, "no input is called 'lable'; the model has 'image', 'label'"),
         ({"image": GOOD["image"]}, "label: this input is needed"),
-        (tuple(GOOD.values()), "expected a dict"),
+        ((*GOOD.values(), GOOD["label"]), "expected a dict"),
     ],
 )
 def test_bad_batches_are_refused_and_change_nothing(batch, message, backend):

@@ -8,7 +8,7 @@ import numpy as np
 from ..ops import Array
 from ..ops.base import require
 from ..schedule import Engine, Request
-from ..schedule.compile.request import as_array, sample_count
+from ..schedule.compile.request import as_array, check_shapes, sample_count
 from ..schedule.runtime.stored import Stored
 from .forms import Inputs, LocalBatch, read_arrays
 
@@ -34,8 +34,8 @@ class Reader:
         arrays = read_arrays(
             self.engine.network, self.inputs, data.samples if isinstance(data, LocalBatch) else data
         )
-        counts = {name: x.shape[0] for name, x in arrays.items() if x.shape}
-        require(len(set(counts.values())) <= 1, f"the inputs must have as many samples each, got {counts}")
+        if len({x.shape[:1] for x in arrays.values()}) > 1:
+            check_shapes(self.inputs, {name: x.shape for name, x in arrays.items()})  # for its message
         return arrays
 
     def check(self, arrays: Arrays) -> None:
