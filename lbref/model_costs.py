@@ -61,7 +61,9 @@ class Costs:
 
         work, size = self._workload(batch, costs, ranks, optimizer, training)
         strategy = self.parallel_strategy if strategy is None else self._strategy(strategy)
-        return costs.run(estimate, costs, work, Layout.of(self.network, size, strategy))
+        return costs.run(
+            estimate, costs, work, Layout.of(self.network, size, strategy, work.options.micro_batches)
+        )
 
     def choose_strategy(
         self,

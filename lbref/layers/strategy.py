@@ -8,7 +8,14 @@ from ..ops.base import require, require_count
 
 #: The axes of a grid of ranks, from the one whose ranks lie furthest apart to the nearest.
 AXES = ("sample", "depth", "height", "width", "channel", "filter")
-BEYOND_LBANN = ("zero_stage", "tensor_groups", "sequence_groups", "pipeline_groups", "pipeline_schedule")
+BEYOND_LBANN = (
+    "zero_stage",
+    "tensor_groups",
+    "sequence_groups",
+    "pipeline_groups",
+    "pipeline_schedule",
+    "pipeline_cuts",
+)
 PIPELINE_SCHEDULES = ("gpipe", "1f1b", "interleaved")
 
 
@@ -43,6 +50,8 @@ class ParallelStrategy:
         Cut time, the first dim. Attention passes its keys and values round a ring.
     ``pipeline_groups``, ``pipeline_schedule``
         The number of stages, and their order of work: "gpipe", "1f1b", "interleaved" or a function.
+    ``pipeline_cuts``
+        The name of the first layer of each stage but the first. By default the cost model balances them.
     """
 
     sample_groups: int = 0
@@ -67,6 +76,7 @@ class ParallelStrategy:
     sequence_groups: int = 0
     pipeline_groups: int = 0
     pipeline_schedule: str | Callable[..., Any] = "1f1b"
+    pipeline_cuts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for field in (field for field in fields(self) if field.type in (bool, int)):
@@ -83,6 +93,11 @@ class ParallelStrategy:
         agree = not self.replications or self.sample_groups in (0, self.replications)
         require(agree, f"replications={self.replications} contradicts sample_groups={self.sample_groups}")
         require(self.zero_stage <= 3, f"zero_stage must be 0, 1, 2 or 3, got {self.zero_stage}")
+        cuts = [self.pipeline_cuts] if isinstance(self.pipeline_cuts, str) else self.pipeline_cuts
+        named = isinstance(cuts, list | tuple) and all(isinstance(name, str) for name in cuts)
+        require(named, f"pipeline_cuts must be a list of layers' names, got {cuts!r}")
+        require(not cuts or self.pipeline_groups, "pipeline_cuts needs pipeline_groups")
+        object.__setattr__(self, "pipeline_cuts", tuple(cuts))
         order = self.pipeline_schedule
         require(
             order in PIPELINE_SCHEDULES if isinstance(order, str) else callable(order),

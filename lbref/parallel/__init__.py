@@ -15,6 +15,7 @@ from .grid import Grid
 from .layout import Layout
 from .mesh import Mesh
 from .partition import Partition
+from .pipeline import Timetable, gpipe, interleaved, one_f_one_b
 from .placement import Distributed, place
 from .redistribute import Redistribute
 
@@ -33,9 +34,13 @@ __all__ = [
     "Partition",
     "RankError",
     "Redistribute",
+    "Timetable",
     "Trace",
     "calibrate",
     "distribute",
+    "gpipe",
+    "interleaved",
+    "one_f_one_b",
     "place",
     "simulate",
     "world",

@@ -13,6 +13,7 @@ from ..schedule.compile.trial import require_true_axes
 from .grid import FEATURES, GRID_AXES, Grid, grid_axes, letters_cut
 from .megatron import Features, cut_features
 from .partition import Partition
+from .pipeline import Pipeline
 from .sharding import Sharding
 from .split import Split
 
@@ -48,12 +49,18 @@ class Layout:
         size: int,
         default: ParallelStrategy | None = None,
         strategies: Mapping[str, ParallelStrategy] = {},
+        micro_batches: int = 1,
     ) -> None:
         self.network, self.size, self.default = network, size, default or ParallelStrategy()
         self.strategies = {network.layer(name): strategy for name, strategy in strategies.items()}
         require(not self.default.sub_branch_tag, "sub_branch_tag is for layers, not for a whole model")
         self.world = Grid.of(self.default, size).keeping({"sample"})
         self.sub_grids = sub_grids(filter(None, map(self.strategy, network.names)), size)
+        self.micro_batches, staged = micro_batches, self.default.pipeline_groups > 1 and size > 1
+        self.pipeline = Pipeline(network, self.default, size, micro_batches) if staged else None
+        require(
+            not (staged and self.sub_grids), "a pipeline's stages are sub-grids, so give no sub_branch_tag"
+        )
         self.tags: dict[Layer, int] = {}
         #: By layer name.
         self.grids: dict[str, Grid] = {}
@@ -66,6 +73,8 @@ class Layout:
         self._features = self._cut_features()
         #: By weight key: the part that each rank's ops read. Without ZeRO, the rank stores just that.
         self.homes = {key: self._home(*owner) for key, owner in network.owners.items()}
+        if self.pipeline:
+            self._copy_tied_weights()
         #: The same, for the weights whose copies ZeRO shards.
         self.shardings = {
             key: Sharding(stage, home)
@@ -74,9 +83,10 @@ class Layout:
         }
 
     @classmethod
-    def of(cls, network: Network, size: int, given: Any) -> "Layout":
+    def of(cls, network: Network, size: int, given: Any, micro_batches: int = 1) -> "Layout":
         """From what a model takes as its ``parallel_strategy``: a default, or strategies by layer."""
-        return cls(network, size, None, given) if isinstance(given, Mapping) else cls(network, size, given)
+        default, strategies = (None, given) if isinstance(given, Mapping) else (given, {})
+        return cls(network, size, default, strategies, micro_batches)
 
     def strategy(self, layer: Layer) -> ParallelStrategy | None:
         return self.strategies.get(layer, layer.parallel_strategy)
@@ -89,6 +99,7 @@ class Layout:
             stays = len(inherited) == 1 and not (own and own.enable_subgraph)
             self.tags[layer] = (own and own.sub_branch_tag) or (inherited.pop() if stays else 0)
             ranks = self.sub_grids.get(self.tags[layer], self.world.ranks)
+            ranks = self.pipeline.ranks(layer) if self.pipeline else ranks
             if name not in self.grids and not isinstance(layer, Part):
                 with blame(name):
                     self.grids[name] = self._grid(layer, ranks)
@@ -101,6 +112,7 @@ class Layout:
             except ValueError:  # the default does not fit this sub-grid
                 grid = Grid.of(ParallelStrategy(), self.size, ranks)
         else:
+            require(own.pipeline_groups < 2, "pipeline_groups is for a whole model, not for a layer")
             grid = Grid.of(own, self.size, ranks)
             asked = (grid.axes - {"sample"}) | {axis for axis in GRID_AXES if own.groups(axis) > 1}
             cannot, can = (
@@ -162,6 +174,17 @@ class Layout:
         keys = [self.network.keys[weight] for weight in layer.weights.values()] if layer else []
         stages = {self.shardings[key].stage for key in keys if key in self.shardings}
         return str(self.grids.get(name, "")) + "".join(f", ZeRO-{stage}" for stage in sorted(stages))
+
+    def _copy_tied_weights(self) -> None:
+        """Each stage that reads a weight keeps a copy, if it would cut it alike. Otherwise it fetches it."""
+        for layer in self.network.names:
+            for own, weight in layer.weights.items():
+                home, wanted = self.homes[key := self.network.keys[weight]], self._home(layer, own)
+                pairs = list(zip(home.boxes, wanted.boxes))
+                alike = all(None in pair for pair in pairs) and {*wanted.boxes, None} == {*home.boxes, None}
+                # From stage 2 on, ZeRO would have the two stages meet for every micro-batch.
+                if alike and self._zero_stage(*self.network.owners[key]) < 2:
+                    self.homes[key] = Partition(home.shape, tuple(b if a is None else a for a, b in pairs))
 
     def joins_collectively(self, name: str) -> bool:
         layer = self.network.layers.get(name)

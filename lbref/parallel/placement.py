@@ -13,7 +13,7 @@ from ..layers import Graph, Network, Tensor
 from ..ops import Array, Shape
 from ..ops.base import require
 from ..ranks.comm import Communicator
-from ..schedule import MemoryOptions, Placement, Request
+from ..schedule import MemoryOptions, Placement, Request, Step
 from ..schedule.compile.steps import Passes
 from . import kernels, zero
 from .agreement import digest, loss_facts, mismatch, model_facts
@@ -42,16 +42,12 @@ def place(
         )
     if not (reduction is None or callable(reduction)):
         raise TypeError(f"reduce_gradients must be a function of (comm, gradients), got {reduction!r}")
-    layout = Layout.of(network, comm.size, strategy)  # which checks the strategies, even for one rank
+    layout = Layout.of(network, comm.size, strategy, options.micro_batches)  # checked even for one rank
     require(
         not (reduction and layout.shardings),
         "reduce_gradients replaces allreduces, and ZeRO has none: leave out either it or zero_stage",
     )
-    return (
-        Distributed(layout, comm.rank, comm, backend.name, reduction, options.micro_batches)
-        if comm.size > 1
-        else Placement()
-    )
+    return Distributed(layout, comm.rank, comm, backend.name, reduction) if comm.size > 1 else Placement()
 
 
 class Distributed(Placement):
@@ -64,10 +60,10 @@ class Distributed(Placement):
         comm: Any = None,
         backend: str = "",
         reduction: Reduction | None = None,
-        micro_batches: int = 1,
     ) -> None:
         self.layout, self.rank, self.size, self.comm = layout, rank, layout.size, comm
-        self.backend, self.reduction, self.micro_batches = backend, reduction, micro_batches
+        self.backend, self.reduction = backend, reduction
+        self.stages = layout.pipeline.stages if layout.pipeline else 1
         #: What the user has put into the training state, and a digest of that and of the model.
         self._assigned: dict[str, str] = {}
         self._standing: str | None = None
@@ -76,7 +72,11 @@ class Distributed(Placement):
     # Compiling
 
     def distribute(self, graph: Graph, specs: Mapping[str, Spec], request: Request) -> Graph:
-        graph = distribute(graph, self.layout, self.rank, request.study)
+        pipeline = None if request.study else self.layout.pipeline
+        graph = distribute(
+            pipeline.sorted(graph) if pipeline else graph, self.layout, self.rank, request.study
+        )
+        graph = pipeline.with_transfers(graph) if pipeline else graph
         if not graph.gradients:
             return graph
         graph = bucket_gradients(graph, specs, self.rank, at_once=request.study)
@@ -94,6 +94,9 @@ class Distributed(Placement):
         if isinstance(problem.op, Collective):
             return Gathering(problem, home, self.comm, self.rank, self._shards)
         return kernels.plan(problem, home, self.comm) or super().plan(problem, chosen, home)
+
+    def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:
+        return (self.layout.pipeline or super()).interleave(micro_batches)
 
     def strategy_of(self, layer: str) -> str:
         return self.layout.describe(layer)
@@ -128,7 +131,7 @@ class Distributed(Placement):
 
     @cached_property
     def _model(self) -> dict[str, str]:
-        own = {"reduce_gradients": str(bool(self.reduction)), "micro_batches": str(self.micro_batches)}
+        own = {"reduce_gradients": str(bool(self.reduction)), "micro_batches": str(self.layout.micro_batches)}
         return model_facts(self.layout, self.backend) | own
 
     def agree(
@@ -158,7 +161,7 @@ class Distributed(Placement):
 
     def box(self, name: str, shape: Shape) -> tuple[slice, ...]:
         grid = self.layout.grids[name]
-        if self.micro_batches == 1:
+        if self.layout.micro_batches == 1:
             return grid.activation(shape).region(self.rank)[:-1]
         # Each micro-batch is split by sample, so this rank's samples are spread over the batch.
         samples, *rest = grid.activation((max(shape[0], self.size), *shape[1:])).region(self.rank)[:-1]

@@ -1,6 +1,7 @@
 """The passes in order: from a network, a request and the shapes of the inputs to a schedule."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from ... import ops
 from ...backend import Backend, Spec
 from ...layers import Graph, Network, Node, Place, Tensor, lower
+from ...layers.base import fill
 from ...ops import Shape
 from .backward import backward, requiring_gradients
 from .checks import ValueChecks, has_check, late_indices
@@ -88,6 +90,16 @@ class Schedule:
 def lower_request(network: Network, request: Request, shapes: Mapping[str, Shape]) -> Graph:
     check_shapes(request.inputs(network), shapes)
     return lower(network, shapes, request.results, request.loss(network), request.training, request.frozen)
+
+
+def typical_shapes(network: Network, request: Request) -> dict[str, Shape]:
+    """Those of 32 samples, with a size for the free axes that the network takes."""
+    for free_size in (32, 240, 5040):  # the last has passed every layer's own probe
+        shapes = {name: (32, *fill(x.dims, free_size)) for name, x in request.inputs(network).items()}
+        with suppress(ValueError):
+            lower_request(network, request, shapes)
+            break
+    return shapes
 
 
 def compile_request(

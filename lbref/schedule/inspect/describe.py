@@ -8,12 +8,12 @@ from math import prod
 
 from ...backend import Call
 from ...layers import Part
-from ...layers.base import fill, format_dims
+from ...layers.base import format_dims
 from ...ops import Shape
 from ...viz.graph import Box
 from ...viz.style import Table
 from ..compile.request import Request
-from ..compile.schedule import Schedule, lower_request
+from ..compile.schedule import Schedule, typical_shapes
 from ..compile.steps import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Task
 from ..runtime.engine import Engine
 from ..runtime.execution import Execution
@@ -24,14 +24,7 @@ def likely_shapes(engine: Engine, request: Request) -> dict[str, Shape]:
     inputs = request.inputs(engine.network)
     if inputs.keys() <= engine.last_shapes.keys():
         return {name: engine.last_shapes[name] for name in inputs}
-    for free_size in (32, 240, 5040):  # the last has passed every layer's own probe
-        shapes = {name: (32, *fill(layer.dims, free_size)) for name, layer in inputs.items()}
-        try:
-            lower_request(engine.network, request, shapes)
-        except ValueError:
-            continue
-        break
-    return shapes
+    return typical_shapes(engine.network, request)
 
 
 def boxes(engine: Engine, tasks: Iterable[Task] = ()) -> list[Box]:
