@@ -63,7 +63,6 @@ class Distributed(Placement):
     ) -> None:
         self.layout, self.rank, self.size, self.comm = layout, rank, layout.size, comm
         self.backend, self.reduction = backend, reduction
-        self.stages = layout.pipeline.stages if layout.pipeline else 1
         #: What the user has put into the training state, and a digest of that and of the model.
         self._assigned: dict[str, str] = {}
         self._standing: str | None = None
@@ -97,6 +96,9 @@ class Distributed(Placement):
 
     def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:
         return (self.layout.pipeline or super()).interleave(micro_batches)
+
+    def stage_of(self, layer: str) -> tuple[int, int]:
+        return (self.layout.pipeline or super()).stage_of(layer)
 
     def strategy_of(self, layer: str) -> str:
         return self.layout.describe(layer)

@@ -10,8 +10,10 @@ import lbref as lb
 from lbref import zoo
 from lbref.parallel import Layout, Timetable, gpipe, interleaved
 from tests.parallel.sweep import Builder, assert_same
+from tests.parallel.sweep_sequences import SequenceBuilder
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved")
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("p", "m"), list(itertools.product([1, 2, 3, 4], [1, 2, 5, 12])))
@@ -97,7 +99,9 @@ def backward_in_reverse(stage, stages, m):
         (4, 2, "interleaved", 3, {"zero_stage": 2}),
         (4, 2, "1f1b", 3, {"zero_stage": 3}),
         (4, 2, "gpipe", 2, {"tensor_groups": 2}),
-        (16, 2, "1f1b", 3, {"tensor_groups": 2, "sequence_groups": 2, "zero_stage": 3}),
+        pytest.param(
+            16, 2, "1f1b", 3, {"tensor_groups": 2, "sequence_groups": 2, "zero_stage": 3}, marks=SLOW
+        ),
     ],
 )
 def test_a_gpt_with_tied_weights_trains_as_it_does_serially(size, stages, schedule, count, more):
@@ -109,17 +113,18 @@ def test_a_gpt_with_tied_weights_trains_as_it_does_serially(size, stages, schedu
     check(size, blueprint, batch, strategy, micro_batches=count, recompute=count != 2)
 
 
-@pytest.mark.parametrize("seed", range(0, 24, 2))
-def test_random_networks_train_as_they_do_serially(seed):
+@pytest.mark.parametrize("kind", [Builder, SequenceBuilder])
+@pytest.mark.parametrize("seed", [*range(4), *[pytest.param(i, marks=SLOW) for i in range(4, 24)]])
+def test_random_networks_train_as_they_do_serially(kind, seed):
     rng = np.random.default_rng(seed)
-    stages, width, count = (int(rng.choice(x)) for x in ([2, 3, 4], [1, 1, 2, 4], [1, 2, 3, 4]))
-    builder = Builder(seed, width)
+    stages, width, count = (int(rng.choice(x)) for x in ([1, 2, 3, 4], [1, 1, 2, 4], [1, 2, 3, 4]))
+    builder = kind(seed, width)
     builder.branches = builder.residual
     output, loss = builder.network()
     strategy = vars(builder.default) | {"pipeline_groups": stages, "pipeline_schedule": SCHEDULES[seed % 3]}
     options = {"micro_batches": count, "micro_batch_statistics": True}
     blueprint = zoo.Blueprint((output,), loss)
-    check(stages * width, blueprint, builder.inputs, strategy, options, recompute=seed % 4 == 0, **options)
+    check(stages * width, blueprint, builder.inputs, strategy, options, recompute=seed % 5 < 3, **options)
 
 
 def test_a_skip_connection_and_a_loss_may_leave_any_stage(backend):
@@ -194,3 +199,13 @@ def test_stages_are_balanced_and_cut_where_little_crosses():
 def test_a_strategy_that_does_not_fit_is_refused(size, strategy, complaint):
     with pytest.raises(ValueError, match=complaint):
         Layout(chain(4).network, size, lb.ParallelStrategy(pipeline_groups=2, **strategy))
+
+
+def test_real_ranks_train_as_one_does(mpiexec):
+    blueprint = gpt(2, dropout=0.1)
+    batch = blueprint.random_batch(5, steps=6)
+    strategies = [{"pipeline_groups": 2, "pipeline_schedule": name} for name in SCHEDULES]
+    with lb.Cluster(2) as cluster:
+        found = cluster.run(lambda c: [trained(c, blueprint, batch, s, micro_batches=3) for s in strategies])
+    for each in itertools.chain(*found):
+        assert_same(each, trained(None, blueprint, batch))

@@ -159,9 +159,9 @@ def test_each_cuts_a_deep_models_peak():
     assert [text.get_text() for text in both.plot().axes[0].texts][:4] == ["F0", "B0", "F1", "B1"]
 
 
-def test_no_step_is_recomputed_twice():
+def test_recomputation_costs_less_than_one_forward_pass():
     steps = gpt(8).model(recompute=True, backend="reference").schedule().steps
-    again = [step.task for step in steps if step.phase == "recompute"]
+    again = [step.task.node for step in steps if step.phase == "recompute"]
     assert 0 < len(again) == len(set(again)) < sum(step.phase == "forward" for step in steps)
 
 

@@ -33,6 +33,9 @@ class Pipeline:
         """The run that a layer is in. The objective and metrics from outside the network join the last."""
         return self._runs.get(layer, self.last)
 
+    def stage_of(self, layer: str) -> tuple[int, int]:
+        return self.run(layer), self.timetable.live[self.run(layer) % self.stages]
+
     def ranks(self, layer: Layer) -> range:
         stage = self.run(self.network.name(layer)) % self.stages
         return range(stage * self.width, (stage + 1) * self.width)

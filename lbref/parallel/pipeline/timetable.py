@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, deque
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ class Timetable:
         """A stage's idle time over its busy time."""
         return self.length / (self.micro_batches * self.chunks * sum(self.durations.values())) - 1
 
-    @property
+    @cached_property
     def live(self) -> list[int]:
         """For each stage, the most forward passes whose backward is still to come."""
         changes = ([1 if work.phase == FORWARD else -1 for work in order] for order in self.orders)

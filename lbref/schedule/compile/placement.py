@@ -18,8 +18,6 @@ class Placement:
     """
 
     rank, size = 0, 1
-    #: Those of a pipeline.
-    stages = 1
 
     def distribute(self, graph: Graph, specs: Mapping[str, Spec], request: Request) -> Graph:
         """This rank's own graph."""
@@ -36,6 +34,10 @@ class Placement:
     def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:
         """The order of their steps. Here each one is finished, and its memory free, before the next."""
         return [step for forward, backward in micro_batches for step in (*forward, *backward)]
+
+    def stage_of(self, layer: str) -> tuple[int, int]:
+        """A layer's place in a pipeline, and how many micro-batches are alive there at once."""
+        return 0, 1
 
     def strategy_of(self, layer: str) -> str:
         """How a layer is split, for ``describe()``."""

@@ -4,97 +4,97 @@ With L equal layers in segments of k, about L / k + k activations are alive at o
 the same inputs, so they give the same bits. Ops are pure, so no mask is drawn or statistic moved twice.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from .steps import RECOMPUTE, RECOMPUTED, SCRATCH, Compute, Passes, Slot, Step, Task
+from ...layers import Graph, Node, Tensor
+from .placement import Placement
+from .steps import RECOMPUTE, RECOMPUTED, SCRATCH, Compute, Passes, Slot, Step
 
 #: How many segments are tried.
 SEGMENT_COUNTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 
 
-def recomputed(passes: Passes, lasting: Collection[Slot], in_flight: int = 1) -> Passes:
-    """With forward steps repeated in backward, each just before what it makes is first needed.
+def recomputed(passes: Passes, segments: Mapping[str, int]) -> Passes:
+    """With each segment's forward steps repeated before its backward ones, which read what those make.
 
-    ``lasting`` slots are read after the last step. ``in_flight`` micro-batches keep their cuts at once.
+    Messages are not sent twice: what they brought is kept.
     """
-    forward, dropped = passes.forward, _dropped(passes, lasting, in_flight)
-    position = {step.task: i for i, step in enumerate(forward) if isinstance(step, Compute)}
-    #: For each task that has run again, the slots that it then read and wrote in place of its own.
-    swaps: dict[Task | None, dict[Slot, Slot]] = {}
-    again: dict[Slot, Slot] = {}
-    steps = []
+    repeated: dict[int | None, list[Any]] = defaultdict(list)
+    for step in filter(_is_local, passes.forward):
+        # A fused kernel may straddle a cut. Then it is in both segments, as its ops are on other ranks.
+        for segment in {segments.get(layer) for layer in step.task.layers} - {None}:  # type: ignore[union-attr]
+            repeated[segment].append(step)
+    steps: list[Step] = []
+    done: dict[int | None, tuple[dict[Slot, Slot], dict[Any, Any]]] = {}
     for step in passes.backward:
-        # A kernel's backward may count on the very buffers that its forward had, so that runs again too.
-        if step.task in position and not dropped.keys().isdisjoint(step.reads):
-            for earlier in _needed(position[step.task], forward, dropped, swaps):
-                again |= {slot: _fresh(slot) for slot in earlier.writes}
-                own = [*earlier.writes, *[slot for slot in earlier.reads if slot in dropped]]
-                swaps[earlier.task] = {slot: again[slot] for slot in own}
-                steps.append(replace(earlier.renamed(swaps[earlier.task]), phase=RECOMPUTE, layer=step.layer))
-        steps.append(step.renamed(swaps[step.task]) if step.task in swaps else step)
-    return Passes(forward, steps)
+        segment = segments.get(step.layer) if _is_local(step) else None
+        if segment not in done:
+            slots = {slot: _fresh(slot) for own in repeated[segment] for slot in own.writes}
+            done[segment] = slots, {own.task: replace(own.task) for own in repeated[segment]}
+            steps += [replace(_moved(own, *done[segment]), phase=RECOMPUTE) for own in repeated[segment]]
+        steps.append(_moved(step, *done[segment]))
+    return Passes(passes.forward, steps)
+
+
+def _moved(step: Step, slots: Mapping[Slot, Slot], tasks: Mapping[Any, Any]) -> Step:
+    """A repeat is a task of its own, so that backward gets its notes and not those of the first pass."""
+    return replace(step.renamed(slots), task=tasks.get(step.task, step.task))
+
+
+def _is_local(step: Step) -> bool:
+    return isinstance(step, Compute) and not step.task.kernel.communicates
 
 
 def _fresh(slot: Slot) -> Slot:
     return replace(slot, role=SCRATCH if slot.role == SCRATCH else RECOMPUTED, place=None)
 
 
-def _needed(
-    last: int, forward: Sequence[Step], dropped: Mapping[Slot, int], done: Collection[Task | None]
-) -> Iterator[Step]:
-    """Step ``last``, after the steps that make the dropped slots which it depends on."""
-    found, pending = set(), [last]
-    while pending:
-        if (i := pending.pop()) not in found and forward[i].task not in done:
-            found.add(i)
-            pending += [dropped[slot] for slot in forward[i].reads if slot in dropped]
-    return (forward[i] for i in sorted(found))
+def segments_of(graph: Graph, placement: Placement) -> dict[str, int]:
+    """The segment of each layer that is recomputed. The whole graph decides, so all ranks agree."""
+    stages: dict[tuple[int, int], dict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
+    for node in graph.nodes:
+        stages[placement.stage_of(node.layer)][node.layer].append(node)
+    segments: dict[str, int] = {}
+    for (_, in_flight), layers in stages.items():
+        made, crossing = _bytes(list(layers.values()))
+        cuts, before = _cuts(made, in_flight * crossing), len(segments)
+        # The last segment's backward follows at once, unless other micro-batches come between.
+        for i, layer in enumerate(list(layers)[: cuts[-2] if in_flight == 1 else None]):
+            segments[layer] = before + max(cut for cut in cuts if cut <= i)
+    return segments
 
 
-def _dropped(passes: Passes, lasting: Collection[Slot], in_flight: int) -> dict[Slot, int]:
-    """The slots that are not kept for backward, each with the position of the step that makes it."""
-    forward = passes.forward
-    made = {
-        slot: i
-        for i, step in enumerate(forward)
-        if isinstance(step, Compute) and not step.task.kernel.communicates
-        for slot in step.writes
-        if not slot.place and slot.role != SCRATCH and slot not in lasting
-    }
-    for step in passes.backward:
-        for slot in step.reads if step.task and step.task.kernel.communicates else ():
-            made.pop(slot, None)
-    last_read = made | {slot: i for i, step in enumerate(forward) for slot in step.reads if slot in made}
-    for_backward = {slot for step in passes.backward for slot in step.reads}
-    held, crossing = np.zeros((2, len(forward) + 1))
-    for slot, i in made.items():
-        held[i + 1] += slot.spec.nbytes * (slot in for_backward)
-        crossing[i + 1 : last_read[slot] + 1] += slot.spec.nbytes
-    cuts = _cuts(held.cumsum(), crossing * in_flight)
-    segment = np.searchsorted(cuts, range(len(forward)), side="right")
-    # The last segment's backward follows at once, unless other micro-batches come between.
-    kept = len(cuts) - 1 if in_flight == 1 else None
-    return {slot: i for slot, i in made.items() if kept != segment[i] == segment[last_read[slot]]}
+def _bytes(layers: Sequence[Sequence[Node]]) -> tuple[np.ndarray, np.ndarray]:
+    """For a cut before each layer: all that is made up to there, and what of that is read later."""
+    last_read: dict[Tensor, int] = {x: i for i, own in enumerate(layers) for n in own for x in n.inputs}
+    made, crossing = np.zeros((2, len(layers) + 1))
+    for i, nodes in enumerate(layers):
+        for y in (y for node in nodes for y in node.outputs):
+            made[i + 1] += (nbytes := prod(y.shape) * y.dtype.itemsize)
+            crossing[i + 1 : last_read.get(y, i) + 1] += nbytes
+        # Of equal cuts, one before a matrix product is the least likely to be inside a fused kernel.
+        crossing[i] *= 1 if any(node.flops() for node in nodes) else 1.01
+    return made.cumsum(), crossing
 
 
-def _cuts(held: np.ndarray, crossing: np.ndarray) -> list[int]:
-    """Where segments begin and end, for the least bytes in all the cuts and the largest segment together.
-
-    held[k]: what backward reads of all that the first k steps make.  crossing[k]: what a cut there keeps.
-    """
+def _cuts(made: np.ndarray, crossing: np.ndarray) -> list[int]:
+    """Where segments begin and end, for the least bytes in all the cuts and the largest segment together."""
 
     def within(budget: float) -> list[int]:
-        cost, previous = np.zeros(len(held)), [0] * len(held)
-        for k, reach in enumerate(np.searchsorted(held, held[1:] - budget), 1):
+        cost, previous = np.zeros(len(made)), [0] * len(made)
+        for k, reach in enumerate(np.searchsorted(made, made[1:] - budget).tolist(), 1):
             previous[k] = (first := min(reach, k - 1)) + int(cost[first:k].argmin())
             cost[k] = cost[previous[k]] + crossing[k]
-        cuts = [len(held) - 1]
+        cuts = [len(made) - 1]
         while cuts[-1]:
             cuts.append(previous[cuts[-1]])
         return cuts[::-1]
 
-    choices = [within(held[-1] / count) for count in SEGMENT_COUNTS]
-    return min(choices, key=lambda cuts: crossing[cuts].sum() + np.diff(held[cuts]).max(initial=0))
+    choices = [within(made[-1] / count) for count in SEGMENT_COUNTS]
+    return min(choices, key=lambda cuts: crossing[cuts].sum() + np.diff(made[cuts]).max())

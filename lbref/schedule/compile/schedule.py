@@ -18,7 +18,7 @@ from .kernels import choose_kernels
 from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
 from .placement import Placement
-from .recompute import recomputed
+from .recompute import recomputed, segments_of
 from .request import Request, check_shapes
 from .stabilize import stabilize
 from .steps import FORWARD, GRADIENT, UPDATE, WEIGHT, CheckIndices, Compute, Passes, Slot, Step, Task, present
@@ -112,8 +112,8 @@ def compile_request(
     parts = [_compile_part(target, request, piece.graph, room, len(pieces) > 1) for piece in pieces]
     passes = [part.passes for part in parts]
     if options.recompute:
-        in_flight = min(target.placement.stages, len(parts))
-        passes = [recomputed(part.passes, part.lasting, in_flight) for part in parts]
+        segments = segments_of(pieces[0].graph, target.placement)
+        passes = [recomputed(own, segments) for own in passes]
     passes = list(map(target.placement.finish, passes))
     last = parts[-1]
     steps = (

@@ -39,7 +39,7 @@ class Feed(NamedTuple):
 
 
 class Forgetful(dict[str, Any]):
-    """The notes of a forward pass that will be repeated, which would keep their arrays alive until then."""
+    """The notes of a pass that no backward pass follows. Keeping them would only keep arrays alive."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         pass
@@ -59,8 +59,9 @@ class Execution:
         self.schedule, self.store, self.placement, self.blocks = schedule, store, placement, blocks
         self.backend, self.graph = store.backend, schedule.graph
         self.arena = self.backend.allocate(schedule.memory.nbytes) if arena is None else arena
-        self._notes: dict[Task, dict[str, Any]] = {}
-        self._repeated = {step.task for step in schedule.steps if step.phase == RECOMPUTE}
+        self._notes: dict[Task | None, dict[str, Any]] = {
+            step.task: {} for step in schedule.steps if step.phase == BACKWARD
+        }
         self._packs: list[Pack] = []
         self._packed_version = -1
         self._uploaders: dict[Slot, Callable[[Any], None]] = {}
@@ -93,14 +94,13 @@ class Execution:
     def _bind(self, step: Step) -> list[Call]:
         if isinstance(step, Compute):
             task, kernel = step.task, step.task.kernel
-            forgets = step.phase == FORWARD and task in self._repeated
             buffers = Buffers(
                 kernel.backend,
                 list(map(self.array, step.inputs, kernel.inputs)),
                 list(map(self.array, step.outputs, kernel.outputs)),
                 {name: self.array(slot) for name, slot in step.saved.items()},
                 {name: self.array(slot) for name, slot in step.scratch.items()},
-                Forgetful() if forgets else self._notes.setdefault(task, {}),
+                self._notes.get(task, Forgetful()),
                 list(map(self.array, step.doutputs, kernel.outputs)),
                 list(map(self.array, step.dinputs, kernel.inputs)),
                 step.accumulate,
