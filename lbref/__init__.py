@@ -36,6 +36,7 @@ from .layers import (
     Convolution,
     Cos,
     Cosh,
+    Crop,
     CrossEntropy,
     CumulativeSum,
     Deconvolution,

@@ -78,6 +78,7 @@ FEATURES = {
         functools.partial(is_run_by, "onednn"),
         {
             "oneDNN has no such primitive, or none that keeps a NaN, so numba runs it": names(
+                "CumulativeSum Gather Scatter TopK "
                 "AdamUpdate ArgMax Broadcast CarryNaNs CategoricalAccuracy ChannelwiseScaleBias "
                 "CrossEntropy Dropout Elu Embedding EntrywiseScaleBias LogSoftmax MeanSquaredError Moments "
                 "CorrectVariance NegativeLogLikelihood Objective Quantize RunningAverage SGDUpdate "

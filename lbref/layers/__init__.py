@@ -75,7 +75,7 @@ from .entrywise import (
     Tanh,
 )
 from .graph import Graph, Node, Place, Tensor
-from .indexing import Argmax, Argmin, Gather, InTopK, OneHot, Positions, Scatter, TopK
+from .indexing import Argmax, Argmin, Crop, Gather, InTopK, OneHot, Positions, Scatter, TopK
 from .initializers import (
     ConstantInitializer,
     GlorotNormalInitializer,
@@ -169,6 +169,7 @@ __all__ = [
     "Convolution",
     "Cos",
     "Cosh",
+    "Crop",
     "CrossEntropy",
     "CumulativeSum",
     "Deconvolution",

@@ -5,15 +5,24 @@ from typing import Any
 
 from .. import ops
 from ..ops.base import array_axis, require
+from ..ops.tables import taking
+from ..ops.window import Ints
 from .base import Layer, Lowering
 from .graph import Tensor
+from .resampling import per_dim, resampled
 from .shapes import reshaped
+from .sources import as_dims
 
 
 def ranked(emit: Lowering, x: Tensor, axis: int | None, sign: int = 1) -> tuple[Tensor, int]:
     """Scores, and the dim to rank them along. With no axis, that is the flattened sample."""
     x = x if sign == 1 else emit(ops.Scale(sign), x)
     return (emit(ops.Reshape((-1,)), x), 0) if axis is None else (x, axis)
+
+
+def whole(emit: Lowering, indices: Tensor) -> Tensor:
+    """Real indices are rounded down, as in LBANN."""
+    return emit(ops.Cast("int64"), emit(ops.Floor(), indices)) if indices.dtype.kind == "f" else indices
 
 
 def for_slices(emit: Lowering, indices: Tensor, axis: int, ndim: int) -> Tensor:
@@ -105,12 +114,12 @@ class OneHot(Layer):
         super().__init__(indices, **options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        (indices,) = parents
+        indices = whole(emit, *parents)
         return marked(emit, emit(ops.Reshape((*indices.shape[1:], 1)), indices), self.size, -1, self.outside)
 
 
 class Gather(Layer):
-    """Picks along one dim of each sample, by that sample's own integer ``indices``.
+    """Picks along one dim of each sample, by that sample's own ``indices``. Real ones are rounded down.
 
     Each index picks a slice, and their dims take that dim's place, as in ``np.take``. With ``elementwise``
     they have as many dims as the parent, and each picks one entry, as in ``np.take_along_axis``.
@@ -131,7 +140,7 @@ class Gather(Layer):
         super().__init__(parent, indices, **options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        (x, indices), op = parents, ops.Gather(self.axis, self.outside)
+        x, indices, op = parents[0], whole(emit, parents[1]), ops.Gather(self.axis, self.outside)
         if self.elementwise:
             return emit(op, x, indices)
         axis = array_axis(self.axis, len(x.shape))
@@ -159,8 +168,52 @@ class Scatter(Layer):
         super().__init__(parent, indices, **options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
-        x, indices = parents
+        x, indices = parents[0], whole(emit, parents[1])
         if not self.elementwise:
             require(len(indices.shape) < 3, f"indices of dims {indices.shape[1:]} need elementwise=True")
             indices = for_slices(emit, indices, array_axis(self.axis, len(x.shape)), len(x.shape))
         return emit(ops.Scatter(self.size, self.axis, self.outside), x, indices)
+
+
+class Crop(Layer):
+    """A box of ``size`` from the last dims: the central one, or for each sample one at its own ``position``.
+
+    One number stands for every dim after the channels, and ``like`` for its spatial dims. ``position`` has a
+    number in [0, 1) for each entry of ``size``, which spans the places where the box fits, as in LBANN.
+    """
+
+    def __init__(
+        self,
+        parent: Layer,
+        size: Ints | None = None,
+        position: Layer | None = None,
+        like: Layer | None = None,
+        **options: Any,
+    ) -> None:
+        self.size: Any = size
+        super().__init__(parent, position, like, **options)
+
+    def setup(self) -> None:
+        parent, _, like = self.operands
+        require((self.size is None) != (like is None), "give either size or like")
+        self.size = None if like else as_dims(per_dim("size", self.size, parent), what="size")
+
+    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
+        x, position, like = parents
+        counts = like.shape[2:] if like else self.size
+        first = len(x.shape) - len(counts)
+        spare = [size - count for size, count in zip(x.shape[first:], counts)]
+        require(first > 0 and min(spare, default=0) >= 0, f"cannot crop {counts} from dims {x.shape[1:]}")
+        if position is None:
+            return resampled(
+                emit, x, [taking(n + rest, range(rest // 2, rest // 2 + n)) for n, rest in zip(counts, spare)]
+            )
+        fits = position.shape[1:] == (len(counts),)
+        require(fits, f"position must have dims {(len(counts),)}, got {position.shape[1:]}")
+        for i, (count, rest) in enumerate(zip(counts, spare)):
+            if rest:
+                place = emit(ops.Scale(rest + 1), emit(ops.Slice(0, i, i + 1), position))
+                start = emit(ops.Floor(), emit(ops.Clamp(0, rest), place))
+                indices = emit.cast(emit(ops.Add(), start, emit(ops.Arange((x.shape[0], count), 1))), "int64")
+                x = emit(ops.Gather(first + i - 1), x, for_slices(emit, indices, first + i, len(x.shape)))
+        return x

@@ -81,9 +81,52 @@ class Reshape(Movement):
     def backward(self, shape: Shape, dy: Array) -> tuple[Array]:
         return (dy.reshape(shape),)
 
+    def groups(self, x: Shape) -> list[tuple[list[int], list[int]]]:
+        """The runs of axes of x and of y that hold the same entries, without the dims of size 1."""
+        (y,) = self.output_shapes(x)
+        groups: list[tuple[list[int], list[int]]] = []
+        before, after = ([axis for axis in range(1, len(shape)) if shape[axis] > 1] for shape in (x, y))
+        while before and 0 not in y[1:]:
+            old, new = [before.pop(0)], [after.pop(0)]
+            while surplus := prod(x[axis] for axis in old) - prod(y[axis] for axis in new):
+                (new if surplus > 0 else old).append((after if surplus > 0 else before).pop(0))
+            groups.append((old, new))
+        return groups
+
     def declare_axes(self, x: Shape) -> Signature:
-        before, after = letters(len(x) - 1, unused="n"), letters(len(self.dims)).upper()
-        return Signature(f"n{before} -> n{after}", whole=before + after)
+        """A dim that stays is parallel, as is the first of the dims that one is split into or merged from.
+
+        Dim i of y is the i-th capital, or if it is merged, is led by the i-th small letter.
+        """
+        (y,) = self.output_shapes(x)
+        old, new = ["n", *letters(24, "n")[::-1][: len(x) - 1]], ["n", *letters(len(self.dims), "n").upper()]
+        parallel, sizes = {"n"}, {}
+        for before, after in self.groups(x):
+            # A part of a merged dim has its size inferred, which only one dim can have.
+            inferable = all(letter.isupper() for letter in parallel - {"n"})
+            inferable &= all(size != -1 for axis, size in enumerate(self.dims, 1) if axis != after[0])
+            if len(before) == 1:
+                old[before[0]] = f"({''.join(new[axis] for axis in after)})"
+                parallel.add(new[after[0]])
+                sizes |= {new[axis]: y[axis] for axis in after[1:]}
+            elif len(after) == 1 and inferable:
+                old[before[0]] = new[after[0]].lower()
+                new[after[0]] = f"({''.join(old[axis] for axis in before)})"
+                parallel.add(old[before[0]])
+        text = f"{''.join(old)} -> {''.join(new)}"
+        return Signature(text, whole="".join(sorted(set(filter(str.isalpha, text)) - parallel)), sizes=sizes)
+
+    def on_part(self, ranges: dict[str, Range]) -> "Reshape":
+        def size(letter: str, whole: int) -> int:
+            return (
+                len(range(*ranges[letter.upper()]))
+                if letter.upper() in ranges
+                else -1
+                if letter in ranges
+                else whole
+            )
+
+        return Reshape(tuple(map(size, letters(len(self.dims), "n"), self.dims)))
 
     def output_shapes(self, x: Shape) -> tuple[Shape]:
         known = prod(require_count("each of dims", size) for size in self.dims if size != -1)

@@ -42,7 +42,9 @@ def letters_cut(node: Node, x: Operand | None, features: Features | None = None)
         return {}
     y = axes.outputs[0]
     x = x or y
-    main = y if axes.products or len(y.shape) >= len(x.shape) else x
+    # A reduction is cut as its input is, whether or not it keeps the reduced axes with size 1.
+    sums = not axes.splittable.isdisjoint(x.letters - y.letters)
+    main = y if axes.products or len(y.shape) >= len(x.shape) + sums else x
     letters = {name: main.along[ARRAY_AXIS[name]] for name in grid_axes(len(main.shape)) - {"tensor"}}
     if axes.products:
         letters["channel"] = "".join(x.along[1:2])

@@ -164,6 +164,7 @@ SAMPLES = COMMON | {
             lb.Take(a, [[3, -1], [0, 1]], 1),
         )
     ],
+    "crops": lambda: [lb.Crop(a := x(2, 5, 6), (2, 3)), lb.Crop(a, 3, lb.Sigmoid(x(2, name="at")))],
     "positions": lambda: lb.Positions(x(2, None), 1, start=2),
     "pads": lambda: [
         lb.Pad(a, [(2, -1), 1], m, 0.5) for a in [x(2, None, 3)] for m in ("constant", "reflect", "wrap")

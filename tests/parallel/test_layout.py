@@ -75,7 +75,7 @@ def test_layers_take_what_they_can_use_of_the_default():
         "image": "height 2 x filter 2",
         "conv": "height 2 x filter 2",
         "fc": "sample 2 x filter 2",
-        "shape": "sample 4",
+        "shape": "sample 2 x filter 2",
     }
 
 
