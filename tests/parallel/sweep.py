@@ -71,6 +71,14 @@ class Builder:
     def normalization(self, x):
         return self.add(lb.BatchNormalization, x, epsilon=0.1, variance=self.pick("standard", "lbann"))
 
+    def group_norm(self, x):
+        if self.pick(False, True):
+            return self.add(lb.InstanceNorm, x, epsilon=0.1)
+        return self.add(lb.GroupNorm, x, self.pick(1, x.dims[0]), epsilon=0.1)
+
+    def upsampling(self, x):
+        return self.add(lb.Upsample, x, self.pick(2, 1.5), self.pick("nearest", "linear"))
+
     def entrywise(self, x):
         kinds = (lb.Tanh, lb.Elu, lb.Dropout, lb.EntrywiseScaleBias, lb.ChannelwiseScaleBias, lb.Softmax)
         return self.add(self.pick(*kinds), x)
@@ -112,6 +120,7 @@ class Builder:
         x = self.input("x", (self.pick(1, 2, 3, 4), *self.each(*sizes)))
         blocks = [self.convolution] * 3 + [self.deconvolution, self.pooling] * 2
         blocks += [self.normalization, self.entrywise, self.residual, self.splice, self.branches]
+        blocks += [self.group_norm, self.upsampling]
         for _ in range(5):
             try:
                 y = self.pick(*blocks)(x)

@@ -180,3 +180,17 @@ def test_an_allreduce_starts_when_its_last_gradient_is_finished():
         ("reference:wait", "d(first.matrix .. first.bias)"),
     ]
     assert found[found.index(("reference:start", "d(first.matrix .. first.bias)")) - 1][0] == "first"
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: lb.GroupNorm(x, 2), lb.InstanceNorm, lambda x: lb.Upsample(x, 2, "linear")]
+)
+def test_norms_and_upsampling_split_spatially_without_gathering(make):
+    x = lb.Convolution(lb.Input((1, 32, 32)), 4, 1)
+    y = make(x)
+    model = lb.Model(y, lb.MeanSquaredError(y, lb.Input(y.dims)), backend="reference")
+    serial, split = (
+        model.estimate(1, lb.parallel.CostModel(), Strategy(height_groups=n), ranks=n) for n in (1, 4)
+    )
+    assert split.traffic.sum(axis=1).max() <= 4 * 4 * (4 * 32) + 1024  # at most a row each way, in each pass
+    assert split.memory[1].arena < 0.35 * serial.memory[0].arena

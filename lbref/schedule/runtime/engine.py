@@ -139,10 +139,8 @@ def _specs(network: Network, placement: Placement, backend_of: Callable[[Any], B
     for key in sorted(network.weights, key=lambda key: not network.weights[key].trainable):
         layer, own = network.owners[key]
         shape = placement.weight_shape(key, network.weights[key].shape)
-        position, backend = (
-            len(layer.operands) + list(layer.weights).index(own),
-            backend_of(network.backend_of(key)),
-        )
-        order = backend.weight_order(layer.op, position, shape) if hasattr(layer, "op") else None
+        weight, backend = layer.sketch.weights[own], backend_of(network.backend_of(key))
+        reader = next((node for node in layer.sketch.nodes if weight in node.inputs), None)
+        order = reader and backend.weight_order(reader.op, reader.inputs.index(weight), shape)
         specs[key] = placement.stored(key, Spec(shape, network.dtype_of(layer), order))
     return specs
