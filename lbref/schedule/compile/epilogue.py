@@ -101,5 +101,6 @@ def hoisted(steps: Sequence[Step], later: Iterable[Step]) -> list[Step]:
     for step in later:
         places = [slot.place for slot in step.reads if slot.place]
         ready = max([ready, *[written.get((place.block, key), 0) for place in places for key in place.keys]])
-        after[ready].append(replace(step, layer=steps[ready].layer, phase=steps[ready].phase))
+        last = steps[ready]
+        after[ready].append(replace(step, layer=last.layer, phase=last.phase, micro_batch=last.micro_batch))
     return [each for i, step in enumerate(steps) for each in (step, *after[i])]

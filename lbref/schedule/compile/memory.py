@@ -82,10 +82,7 @@ class MemoryPlan:
         from ...viz.memory import plot_memory
 
         blocks = [(b.role, b.first, b.last, b.offset, b.nbytes) for b in self.buffers]
-        live = {
-            role: sizes.tolist() for role, sizes in self.live().items() if role != RECOMPUTED or sizes.any()
-        }
-        return plot_memory(live, blocks, self.passes)
+        return plot_memory({role: sizes.tolist() for role, sizes in self.live().items()}, blocks, self.passes)
 
     def __repr__(self) -> str:
         return repr(self.table())
