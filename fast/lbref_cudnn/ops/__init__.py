@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     arithmetic,
     array_code,
+    attention,
     batch_norm,
     convolution,
     dropout,

@@ -11,13 +11,16 @@ from lbref.backend import Buffers, Call, Kernel, Problem
 from ..kernel import GpuKernel, require_indexable, twins
 from ..loops import Loop, offset
 
-MASK = """
+SCRAMBLE = """
     typedef unsigned long long Bits;
-    const auto scramble = [](Bits z) {{
+    const auto scramble = [](Bits z) {
         z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
         z = (z ^ (z >> 27)) * 0x94D049BB133111EBull;
         return z ^ (z >> 31);
-    }};
+    };
+"""
+
+MASK = """
     const Bits key = scramble(scramble(scramble(counter[0]) + counter[1]) + stream);
     const Bits position = origin + {offset};  // of entry i of the box, in the whole tensor
     mask[i] = scramble(key + position * 0x9E3779B97F4A7C15ull) >> 32 < threshold;
@@ -38,7 +41,7 @@ class DropoutMask(Kernel):
         text, self.constants = offset("i", self.outputs[0].shape, list(map(np.uint64, strides)))
         for name, value in ("origin", origin), ("stream", op.stream), ("threshold", op.threshold):
             self.constants[name] = np.uint64(value)
-        self.loop = Loop("dropout_mask", MASK.format(offset=text))
+        self.loop = Loop("dropout_mask", SCRAMBLE + MASK.format(offset=text))
 
     def forward(self, buffers: Buffers) -> list[Call]:
         (counter,), (mask,) = buffers.inputs, buffers.outputs
