@@ -14,6 +14,7 @@ from .batch_norm import moments, within_groups
 from .layout import Layout
 from .megatron import cut_features
 from .rewriter import Rewriter
+from .ring import attention
 from .rule import by_axes
 from .vocabulary import cross_entropy, embedding
 from .zero import gather_weights, read_as_shards
@@ -75,6 +76,7 @@ def objective(own: Rewriter, op: ops.Objective) -> Sequence[Tensor]:
 
 RULES: dict[type, Callable[[Rewriter, Any], Sequence[Tensor]]] = {
     ops.Moments: moments,
+    ops.Attention: attention,
     ops.Embedding: embedding,
     ops.SoftmaxCrossEntropy: cross_entropy,
     ops.SquaredNorm: penalty,

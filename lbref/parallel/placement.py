@@ -22,6 +22,8 @@ from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
 from .partition import Partition, region, shift
+from .ring import RingAttention
+from .ring_kernel import Ring
 from .sharding import Collective
 
 #: How many numbers each rank sends in a poll. All polls are alike, so ranks that are out of step can tell.
@@ -92,6 +94,8 @@ class Distributed(Placement):
             return Reducing(problem, home, self.comm, self.reduction)
         if isinstance(problem.op, Collective):
             return Gathering(problem, home, self.comm, self.rank, self._shards)
+        if isinstance(problem.op, RingAttention):
+            return Ring(problem, home, self.comm, lambda pair: self.plan(pair, chosen, home))
         return kernels.plan(problem, home, self.comm) or super().plan(problem, chosen, home)
 
     def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:

@@ -10,6 +10,7 @@ from ...backend import Backend, Call, HostCall
 from ...ranks.comm.traffic import Traffic
 from ...schedule import Engine, Execution, Request
 from ...schedule.compile.steps import FORWARD, UPDATE
+from ..ring_kernel import Passing
 from .trace import COMMUNICATE, COMPUTE, PACK, Event, Trace
 from .workload import arena_by_role, event_of, live_bytes, memory, splits
 
@@ -28,8 +29,9 @@ def parts(engine: Engine, execution: Execution, load: Call, optimizer: Any) -> l
     for i, (step, calls) in enumerate(zip(schedule.steps, execution.calls)):
         event = event_of(step, live[i])
         # Of an exchange's calls, the backend makes the copies, and those for the host move the messages.
-        for on_host, run in itertools.groupby(calls, lambda call: isinstance(call, HostCall)):
-            kind = COMMUNICATE if on_host and event.kind == PACK else event.kind
+        moving = HostCall if event.kind == PACK else Passing
+        for moves, run in itertools.groupby(calls, lambda call, kind=moving: isinstance(call, kind)):
+            kind = COMMUNICATE if moves else event.kind
             found.append(Part(i + 1, event._replace(kind=kind), engine.backend.replay(list(run))))
     if schedule.request.seeds:
         update = partial(optimizer.rehearse, engine, execution)

@@ -19,6 +19,7 @@ from ..gradients import Reducing
 from ..kernels import Exchange, Messages
 from ..layout import Layout
 from ..placement import Distributed
+from ..ring_kernel import Ring
 from ..sharding import START
 from .trace import COMPUTE, PACK, Event, InputBoxes, Memory
 
@@ -68,6 +69,8 @@ def messages(step: Step, rank: int) -> list[Messages]:
         return list(kernel.messages(is_backward(step), (step.phase, step.micro_batch)))
     if step.task and isinstance(kernel, Exchange):
         found = kernel.messages(step.phase, f"{step.task.node.outputs[0].name} of {step.micro_batch}")
+    elif isinstance(kernel, Ring):
+        found = kernel.messages(is_backward(step), (step.phase, step.layer, step.micro_batch))
     elif isinstance(kernel, Reducing):
         found = kernel.messages(rank)
     return [found] if found else []
@@ -96,6 +99,8 @@ def event_of(step: Step, live: int) -> Event:
 
 def flops(schedule: Schedule, step: Step) -> int:
     """Those of its matrix products."""
+    if step.task and isinstance(step.task.kernel, Ring):
+        return step.task.kernel.flops() * (1 + is_backward(step))
     gradients = schedule.requires_gradient if step.phase == BACKWARD else None
     return sum(node.flops(gradients) for node in step.task.parts if node.outputs) if step.task else 0
 
