@@ -44,7 +44,7 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens, self.positions = (
             nn.Parameter(torch.tensor(model.weights[key]))
-            for key in ("tokens.embeddings", "positions.values")
+            for key in ("tokens.embeddings", "positions.embeddings")
         )
         width, self.first, self.last = self.tokens.shape[1], True, True
         heads = [layer.num_heads for name, layer in model.layers.items() if name.endswith("_attention")]
@@ -55,7 +55,7 @@ class GPT(nn.Module):
 
     def by_key(self) -> dict[str, Any]:
         """Its parameters, under lbref's keys."""
-        found = {"tokens.embeddings": self.tokens, "positions.values": self.positions}
+        found = {"tokens.embeddings": self.tokens, "positions.embeddings": self.positions}
         modules = {
             f"{block}_{name}": x for block in self.blocks for name, x in self.blocks[block].named_children()
         }

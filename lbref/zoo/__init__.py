@@ -15,8 +15,9 @@ from .characters import (
 )
 from .classifiers import classifier, digits_cnn, digits_gru, lenet5, vgg
 from .images import FASHION_CLASSES, digits, fashion_mnist
+from .pretrained import pretrained_gpt, pretrained_tokenizer
 from .resnet import load_torchvision, resnet18
-from .transformers import gpt
+from .transformers import generate, gpt, token_windows, vit
 from .volumes import balls, cosmoflow, fields, unet
 
 __all__ = [
@@ -35,16 +36,21 @@ __all__ = [
     "encode",
     "fashion_mnist",
     "fields",
+    "generate",
     "gpt",
     "lenet5",
     "load_torchvision",
+    "pretrained_gpt",
+    "pretrained_tokenizer",
     "python_topics",
     "random_batch",
     "read_text",
     "resnet18",
     "sample_text",
+    "token_windows",
     "unet",
     "vgg",
+    "vit",
     "windows",
     "zero_state",
 ]

@@ -20,6 +20,8 @@ class Blueprint:
     outputs: tuple[Layer, ...]
     loss: Layer
     metrics: tuple[Layer, ...] = ()
+    #: The length of a free axis in a random batch.
+    steps: int = 16
 
     @property
     def network(self) -> Network:
@@ -30,8 +32,8 @@ class Blueprint:
 
         return Model(list(self.outputs), **{"loss": self.loss, **keywords})
 
-    def random_batch(self, size: int, seed: int = 0, steps: int = 16) -> Data:
-        return random_batch(self.network, size, seed, steps)
+    def random_batch(self, size: int, seed: int = 0, steps: int | None = None) -> Data:
+        return random_batch(self.network, size, seed, self.steps if steps is None else steps)
 
 
 def random_batch(network: Network, size: int, seed: int = 0, steps: int = 16) -> Data:

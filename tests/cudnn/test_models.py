@@ -39,6 +39,8 @@ def attention():
 
 MODELS = {
     "attention": attention,
+    "gpt": lambda: zoo.gpt(11, 8, 2, 2, 16, dropout=0.1),
+    "vit": lambda: zoo.vit((2, 4, 4), 2, 8, 1, 2),
     "lenet5": zoo.lenet5,
     "vgg": lambda: zoo.vgg(dims=(3, 8, 8), widths=(4, 8)),
     "resnet18": lambda: zoo.resnet18(width=4),
@@ -74,7 +76,7 @@ def test_training_matches_the_reference(gpu, name):
     assert_close(ours.weights, reference.weights, 1e-9)
 
 
-@pytest.mark.parametrize("name", ["lenet5", "char gru"])
+@pytest.mark.parametrize("name", ["lenet5", "char gru", "gpt"])
 @pytest.mark.parametrize("optimizer", [lb.SGD(0.01, momentum=0.9), lb.Adam()], ids=["sgd", "adam"])
 def test_a_step_is_two_graphs_and_only_the_batch_and_the_loss_cross_the_bus(device, name, optimizer):
     net = MODELS[name]()
@@ -82,10 +84,10 @@ def test_a_step_is_two_graphs_and_only_the_batch_and_the_loss_cross_the_bus(devi
     for _ in range(3):
         device.counts.clear()
         model.train_step(batch, optimizer)
-    rates = 4 * 4
+    rates, counter = 4 * 4, 2 * 8 * (name == "gpt")  # its dropout reads the seed and the step count
     assert device.counts == {
         "graphs": 2,
-        "from host": sum(x.nbytes for x in batch.values()) + rates,
+        "from host": sum(x.nbytes for x in batch.values()) + rates + counter,
         "to host": 2 * 4,  # the loss, and the norm that shows whether the gradient is finite
     }
 

@@ -20,6 +20,7 @@ FULL_SIZE = {
     "lenet5": (zoo.lenet5, 64),
     "resnet18": (zoo.resnet18, 32),
     "char gru": (lambda: zoo.char_rnn("gru", steps=64, streaming=False), 32),
+    "gpt": (lambda: zoo.gpt(dropout=0.1), 16),
     "attention": (MODELS["attention"], 50),
     "odds and ends": (MODELS["odds and ends"], 50),
 }
