@@ -12,7 +12,7 @@ import numpy as np
 from lbref import ops
 from lbref.backend import Buffers, Call, Spec
 from lbref.ops import Array
-from lbref.ops.base import array_axis
+from lbref.ops.base import array_axis, as_tuple
 from lbref.ops.reductions import widest
 
 from ..jit.loop import Loop, helper, loop
@@ -61,8 +61,9 @@ def _reduce(mode: str, kept: bool, dtype: Any) -> Loop:
 
     @operation
     def combined(total: Any, x: Any, y: Any) -> Any:
-        term = where(x == y, 1, 0) if mode == "ties" else x
-        return combine(total, vector(term, dtype))
+        """With a tuple of vectors, only the last step waits for ``total``."""
+        terms = [vector(where(v == y, 1, 0) if mode == "ties" else v, dtype) for v in as_tuple(x)]
+        return combine(total, functools.reduce(combine, terms))
 
     @operation
     def of_lanes(total: Any) -> Any:
@@ -97,12 +98,16 @@ def _reduce(mode: str, kept: bool, dtype: Any) -> Loop:
         start: int, stop: int, x: Array, y: Array, result: Array, places: Any, neutral: Any, factor: Any
     ) -> None:
         sources, targets, terms, run, _ = places
-        whole = run // LANES * LANES
+        blocks, whole = run // BLOCK * BLOCK, run // LANES * LANES
         for i in range(start, stop):
             total, own = vector(neutral, dtype), y[targets[i]]
             for term in terms:
                 of = sources[i] + term
-                for c in range(0, whole, LANES):
+                for at in range(of, of + blocks, BLOCK):
+                    low = load(x, at, LANES), load(x, at + LANES, LANES)
+                    high = load(x, at + 2 * LANES, LANES), load(x, at + 3 * LANES, LANES)
+                    total = combined(total, low + high, own)
+                for c in range(blocks, whole, LANES):
                     total = combined(total, load(x, of + c, LANES), own)
                 if whole < run:
                     total = where(

@@ -19,7 +19,7 @@ from lbref.ops.tables import Table, identity
 from ..jit import threads
 from ..jit.loop import Loop, helper, loop
 from ..jit.values import INT, Vector, code
-from ..jit.vectors import LANES, load, operation, put, store, where
+from ..jit.vectors import LANES, load, operation, put, where
 from ..twins import twins
 from .base import LoopKernel, flat
 
@@ -28,40 +28,60 @@ LONG_RUN = 1024
 
 
 @helper
+def weighted_sum(
+    y: Array, to: int, x: Array, of: int, terms: Any, i: int, run: int, value: Any, adding: bool
+) -> None:
+    """Output i of a table whose entries are runs. Each sweep takes two terms, or the last one."""
+    starts, offsets, weights = terms
+    first, last = starts[i], starts[i + 1]
+    if first == last:
+        for c in range(0, run, LANES):
+            put(y, to + c, value[0], run - c, adding)
+    for t in range(first, last, 2):
+        a, weight, adds = of + offsets[t], weights[t], adding or t > first
+        if t + 1 == last:
+            for c in range(0, run, LANES):
+                put(y, to + c, load(x, a + c, run - c) * weight, run - c, adds)
+        else:
+            b, other = of + offsets[t + 1], weights[t + 1]
+            for c in range(0, run, LANES):
+                put(
+                    y,
+                    to + c,
+                    load(x, a + c, run - c) * weight + load(x, b + c, run - c) * other,
+                    run - c,
+                    adds,
+                )
+
+
+@helper
 def by_runs(y: Array, to: int, x: Array, of: int, columns: Any, value: Any, adding: bool) -> None:
     """Each column is some vectors long, and all their lanes have the same terms."""
-    (starts, offsets, weights), run = columns
-    zero = load(x, 0, 0)
-    for j in range(len(starts) - 1):
-        first, last = starts[j], starts[j + 1]
-        base = zero + value[0] if first == last else zero
-        for c in range(0, run, LANES):
-            total = base
-            for t in range(first, last):
-                total += load(x, of + offsets[t] + c, run - c) * weights[t]
-            put(y, to + j * run + c, total, run - c, adding)
+    terms, run = columns
+    for j in range(len(terms[0]) - 1):
+        weighted_sum(y, to + j * run, x, of, terms, j, run, value, adding)
 
 
 @operation
-def picked(x: Any, of: Any, offsets: Any, term: Any) -> Any:
-    """x[of + offsets[term]], lane by lane."""
-    lanes, source = Vector.of(0, x.data.dtype).value, x.at(of)
-    for lane in range(LANES):
-        lanes = code().insert_element(lanes, source[offsets.at(term)[lane]].value, INT(lane))
-    return Vector(lanes, x.data.dtype)
+def permuted(entries: Any, places: Any) -> Any:
+    """entries[places], lane by lane, which LLVM makes one instruction."""
+    lanes = entries.value
+    for lane in map(INT, range(LANES)):
+        entry = code().extract_element(entries.value, code().extract_element(places.value, lane))
+        lanes = code().insert_element(lanes, entry, lane)
+    return Vector(lanes, entries.dtype)
 
 
 @helper
 def by_lanes(y: Array, to: int, x: Array, of: int, columns: Any, value: Any, adding: bool) -> None:
-    """A vector spans several columns, so each lane has its own offset and weight, or 0 for no term."""
-    starts, offsets, weights, empty, length = columns
+    """A vector spans several columns. Each term loads a vector, and permutes and weights its lanes."""
+    starts, windows, places, weights, empty, length = columns
     zero = load(x, 0, 0)
     for v in range(len(starts) - 1):
         total = where(load(empty, v * LANES, LANES), zero + value[0], zero)
         for t in range(starts[v], starts[v + 1]):
-            weight = load(weights, (t, 0), LANES)
-            adjacent = offsets[t, LANES]
-            entries = load(x, of + offsets[t, 0], LANES) if adjacent else picked(x, of, offsets, t)
+            at, weight = of + windows[t], load(weights, (t, 0), LANES)
+            entries = permuted(load(x, at, len(x) - at), load(places, (t, 0), LANES))
             total += where(weight == 0, zero, entries * weight)
         put(y, to + v * LANES, total, length - v * LANES, adding)
 
@@ -82,23 +102,19 @@ def _resample(pick: Any) -> Loop:
         adding: bool,
     ) -> None:
         (tasks, sample, narrow, wide), (starts, offsets, weights) = sizes, rows
-        lines, zero = len(y) // wide, load(x, 0, 0)
-        for line in range(start * lines // tasks, stop * lines // tasks):
-            origin, row = line // (len(starts) - 1) * sample, line % (len(starts) - 1)
-            first, last = starts[row], starts[row + 1]
-            if first == last:
-                for c in range(0, wide, LANES):
-                    put(y, line * wide + c, zero + value[0], wide - c, adding)
-                continue
-            source, of = x, origin + offsets[first]
-            if last - first > 1 or weights[first] != 1:
-                source, of = sums, start * narrow
-                for c in range(0, narrow, LANES):
-                    total = zero
-                    for t in range(first, last):
-                        total += load(x, origin + offsets[t] + c, narrow - c) * weights[t]
-                    store(sums, of + c, total, narrow - c)
-            pick(y, line * wide, source, of, columns, value, adding)
+        lines, height = len(y) // wide, len(starts) - 1
+        top = start * lines // tasks
+        origin, row = top // height * sample, top % height
+        for line in range(top, stop * lines // tasks):
+            first, count = starts[row], starts[row + 1] - starts[row]
+            if count == 0:
+                weighted_sum(y, line * wide, x, origin, rows, row, wide, value, adding)
+            elif count == 1 and weights[first] == 1:
+                pick(y, line * wide, x, origin + offsets[first], columns, value, adding)
+            else:
+                weighted_sum(sums, start * narrow, x, origin, rows, row, narrow, value, False)
+                pick(y, line * wide, sums, start * narrow, columns, value, adding)
+            origin, row = (origin, row + 1) if row + 1 < height else (origin + sample, 0)
 
     return resample
 
@@ -108,14 +124,20 @@ def terms_of(table: Table, pitch: int, dtype: np.dtype) -> tuple[Array, Array, A
 
 
 def lanes_of(table: Table, dtype: np.dtype) -> tuple[Any, ...]:
-    """The terms of ``LANES`` outputs at a time. After a term's offsets comes whether they are adjacent."""
-    counts = np.pad(np.diff(table.starts), (0, -table.outputs % LANES))
-    starts = np.append(0, counts.reshape(-1, LANES).max(1).cumsum())
-    term = starts[table.rows // LANES] + np.arange(len(table.rows)) - table.starts[table.rows]
-    offsets, weights = np.zeros((starts[-1], LANES + 1), np.int32), np.zeros((starts[-1], LANES), dtype)
-    offsets[term, table.rows % LANES], weights[term, table.rows % LANES] = table.columns, table.weights
-    offsets[:, LANES] = np.all(np.diff(offsets[:, :LANES]) == 1, axis=1)
-    return starts, offsets, weights, counts == 0, table.outputs
+    """The terms of each vector of outputs. A term reads ``LANES`` adjacent inputs; idle lanes weigh 0."""
+    vector, lane = np.divmod(table.rows, LANES)
+    tap = np.arange(len(table.rows)) - table.starts[table.rows]
+    # The first taps of a vector's outputs go together, and so on, in windows from the lowest input of each.
+    group = np.unique(vector * len(tap) + tap, return_inverse=True)[1]
+    lowest = np.full(len(tap), table.inputs)
+    np.minimum.at(lowest, group, table.columns)
+    place = (table.columns - lowest[group]) % LANES
+    _, first, term = np.unique(group * table.inputs + table.columns - place, True, True)
+    places, weights = np.zeros((len(first), LANES), np.int32), np.zeros((len(first), LANES), dtype)
+    places[term, lane], weights[term, lane] = place, table.weights
+    empty = np.pad(np.diff(table.starts) == 0, (0, -table.outputs % LANES))
+    starts = np.searchsorted(vector[first], np.arange(len(empty) // LANES + 1))
+    return starts, (table.columns - place)[first], places, weights, empty, table.outputs
 
 
 class Pass:
