@@ -25,7 +25,7 @@ def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
         return (_run if workload.task == "run" else _kernel)(workload, backend)
     precision = workload.precision if workload.precision == "bfloat16" else None
     model = workload.build().model(backend=backend, precision=precision, comm=STATE.get("comm"), **keywords)
-    batch, sgd = workload.batch(), lb.SGD(LEARN_RATE, momentum=MOMENTUM)
+    batch, optimizer = workload.batch(), workload.optimizer()
     if all(getattr(model.backend, option, False) for option in ("graphs", "deterministic")):
         require_exact_replays(workload, model)
     if workload.precision == "int8":
@@ -34,7 +34,9 @@ def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
     _announce("predict" if workload.task == "predict" else "train_step", kernels)
     if workload.task == "predict":
         return lambda: model.predict(batch), model.predict(batch)
-    return first_update(lambda: model.train_step(batch, sgd), model.gather_weights, model.network.trainable())
+    return first_update(
+        lambda: model.train_step(batch, optimizer), model.gather_weights, model.network.trainable()
+    )
 
 
 def _announce(call: str, kernels: Iterable[Kernel]) -> None:
@@ -76,7 +78,7 @@ def first_update(step: Step, weights: Callable[[], Mapping[str, Array]], keys: A
 
 def epoch(workload: Workload, backend: Any, batches: int, fit: bool) -> Entry:
     """An epoch by ``fit``, with its checks, shuffling and progress bar, or by bare steps on slices."""
-    model, sgd = workload.build().model(backend=backend), lb.SGD(LEARN_RATE, momentum=MOMENTUM)
+    model, sgd = workload.build().model(backend=backend), workload.optimizer()
     data, size = workload.batch(batches), workload.batch_size
     _announce("an epoch of fit", [task.kernel for task in model.schedule(workload.batch()).tasks])
 

@@ -22,6 +22,7 @@ from .workload import Workload
 Measure = Callable[[Track, str], list[Row]]
 #: On a GPU, these take the place of the workloads' own targets. They are against eager PyTorch.
 GPU_TARGETS = {"cnn/lenet5": 2, "gru/small": 2, "layers/characters": 2, "cnn/unet": 2, "cnn/resnet18": 1}
+GPU_TARGETS |= {"gpt/64": 2, "gpt/384": 1}
 #: "onednn" runs much the same library as PyTorch does, so it has these targets for a suite, and no others.
 ONEDNN_TARGETS = {"cnn": 1, "gru": 1.5}
 #: The peers that are lbref on another backend.

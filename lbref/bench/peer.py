@@ -90,7 +90,7 @@ class TorchModel(nn.Module):
     def fold_batch_norm(self) -> None:
         """For inference: merge each batch norm into the convolution that only it reads."""
         for i, layer in enumerate(self.origins):
-            parent = layer.parents[0]
+            parent: Any = layer.parents and layer.parents[0]
             if (
                 isinstance(layer, L.BatchNormalization)
                 and isinstance(parent, L.Convolution)

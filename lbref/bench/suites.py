@@ -77,6 +77,27 @@ for batch in 1, 64:
             onnxruntime=1,
         )
 
+for width, depth, heads, length, batch, target in [
+    (64, 2, 4, 64, 16, 2),
+    (128, 4, 4, 128, 16, 1.4),
+    (384, 4, 6, 256, 4, 1),
+    (128, 2, 4, 2048, 1, 1.7),
+]:
+    build = partial(zoo.gpt, width=width, depth=depth, num_heads=heads, length=length)
+    workload = Workload(build, batch, targets={"torch": target}, adamw=True)
+    MEASURES["gpt/long" if batch == 1 else f"gpt/{width}"] = partial(measures.speed, workload)
+long_gpt = workload
+for batch in 1, 8:
+    add(
+        f"predict/vit-{batch}",
+        partial(zoo.vit, (3, 224, 224), 16, 384, 12, 6, 1000),
+        batch,
+        "predict",
+        True,
+        torch=1.1,
+        onnxruntime=1.1,
+    )
+
 for name, build, batch in [
     ("depthwise", partial(convolutions, (96, 28, 28), 96, 3, padding=1, groups=96), 32),
     ("grouped", partial(convolutions, (128, 14, 14), 128, 3, padding=1, groups=8), 32),
@@ -111,6 +132,7 @@ MEASURES["int8/lstm"] = partial(measures.reduced, workload, ("avx_vnni", "avx512
 
 MEASURES |= {
     "memory/resnet18": partial(measures.peak_memory, resnet),
+    "memory/gpt-long": partial(measures.peak_memory, long_gpt),
     "fit/lenet5": partial(measures.fit_overhead, lenet, 100),
 }
 
@@ -119,6 +141,7 @@ for name, small, large in [
     ("batch", Workload(stack, 32), Workload(stack, 320)),
     ("length", Workload(partial(tagger, "GRU", 50, 64), 16), Workload(partial(tagger, "GRU", 500, 64), 16)),
     ("depth", Workload(partial(stack, depth=8), 16), Workload(partial(stack, depth=80), 16)),
+    ("gpt-depth", Workload(partial(zoo.gpt, width=64), 8), Workload(partial(zoo.gpt, width=64, depth=40), 8)),
 ]:
     MEASURES[f"growth/{name}"] = partial(measures.growth, small, large)
 

@@ -48,6 +48,39 @@ class Recurrent(nn.Module):
         return y, *[s.transpose(0, 1) for s in (final if isinstance(final, tuple) else [final])]
 
 
+class Attention(nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        refuse(layer, not (layer.rotary or layer.operands[2]), "rotary positions or lengths")
+        refuse(layer, not (layer.causal and layer.operands[1]), "causal cross-attention")
+        self.heads, self.causal, self.dropout = layer.num_heads, layer.causal, layer.dropout
+        for key, weight in layer.weights.items():
+            self.register_parameter(key, nn.Parameter(torch.empty(weight.shape)))
+
+    def project(self, role: str, x: Any) -> Any:
+        return F.linear(x, getattr(self, f"{role}_matrix"), getattr(self, f"{role}_bias", None))
+
+    def forward(self, x: Any, memory: Any, lengths: None) -> Any:
+        memory = x if memory is None else memory
+        q, k, v = (
+            self.project(role, source).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for role, source in (("query", x), ("key", memory), ("value", memory))
+        )
+        y = F.scaled_dot_product_attention(q, k, v, None, self.dropout * self.training, self.causal)
+        return self.project("output", y.transpose(1, 2).flatten(2))
+
+
+class Values(nn.Module):
+    """A batch of one, which what follows broadcasts."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.values = nn.Parameter(torch.empty(layer.dims))
+
+    def forward(self) -> Any:
+        return self.values[None]
+
+
 def refuse(layer: Layer, unless: object, what: str) -> None:
     if not unless:
         raise NotImplementedError(f"{layer.name or layer.kind}: no PyTorch module stands in for {what}")
@@ -98,6 +131,23 @@ def batch_norm(layer: Any) -> Any:
     refuse(layer, layer.variance == "standard", "LBANN's variance")
     kind = getattr(nn, f"BatchNorm{max(len(layer.dims) - 1, 1)}d")
     return kind(layer.dims[0], layer.epsilon, 1 - layer.decay)
+
+
+def layer_norm(layer: Any) -> Any:
+    refuse(layer, layer.has_scale, "a layer norm without a scale")
+    return nn.LayerNorm(layer.weights["scale"].shape, layer.epsilon, bias=layer.has_bias)
+
+
+def positions(layer: Any) -> Any:
+    return Function(lambda x: torch.arange(x.shape[dim(layer.axis)], device=x.device)[None] + layer.start)
+
+
+def concatenation(layer: Any) -> Any:
+    def join(*parts: Any) -> Any:
+        samples = max(len(x) for x in parts)
+        return torch.cat([x.expand(samples, *x.shape[1:]) for x in parts], dim(layer.op.axis))
+
+    return Function(join)
 
 
 def recurrent(layer: Any) -> Any:
@@ -177,6 +227,11 @@ MODULES: dict[type, Callable[..., Any]] = {
     L.Reshape: lambda layer: Function(lambda x: x.reshape(len(x), *layer.op.dims)),
     L.Transpose: lambda layer: Function(lambda x, order=layer.op.order: x.permute(order)),
     L.Slice: lambda layer: Function(itemgetter(layer.op.region(len(layer.dims) + 1))),
-    L.Concatenation: lambda layer: Function(lambda *parts: torch.cat(parts, dim(layer.op.axis))),
+    L.Concatenation: concatenation,
+    L.MultiHeadAttention: Attention,
+    L.WeightsLayer: Values,
+    L.LayerNorm: layer_norm,
+    L.Positions: positions,
+    L.Gelu: lambda layer: nn.GELU("tanh" if layer.op.approximate else "none"),
     Part: lambda layer: Function(lambda outputs: outputs[layer.index]),
 }

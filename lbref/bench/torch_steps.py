@@ -12,7 +12,7 @@ from .contenders import first_update, kernel_arrays
 from .peer import to_torch
 from .torch_layers import MODULES
 from .worker import STATE
-from .workload import LEARN_RATE, MOMENTUM, Entry, Workload
+from .workload import ADAMW_RATE, DECAY, EPS, LEARN_RATE, MOMENTUM, Entry, Workload
 
 Tensors = dict[str, Any]
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -41,7 +41,10 @@ def entry(
         module.fold_batch_norm()
     for parameter in module.to(device).parameters():
         parameter.data = arranged(parameter.data)
-    sgd = torch.optim.SGD(module.parameters(), LEARN_RATE, MOMENTUM, fused=True)
+    optimizer: Any = torch.optim.SGD(module.parameters(), LEARN_RATE, MOMENTUM, fused=True)
+    if workload.adamw:
+        settings: Any = {"eps": EPS, "weight_decay": DECAY, "fused": True, "capturable": graphs}
+        optimizer = torch.optim.AdamW(module.parameters(), ADAMW_RATE, **settings)
     if workload.precision == "int8":
         forward = torch.ao.quantization.quantize_dynamic(module, {nn.LSTM})
     if comm:
@@ -55,9 +58,9 @@ def entry(
         with torch.autocast(device, torch.bfloat16) if workload.precision == "bfloat16" else nullcontext():
             result = forward({name: arranged(x.to(device)) for name, x in tensors.items()})
         if training:
-            sgd.zero_grad()
+            optimizer.zero_grad()
             result.backward()
-            sgd.step()
+            optimizer.step()
         return result
 
     def step() -> Any:

@@ -7,10 +7,13 @@ from typing import Any
 from .. import layers as L
 from ..ops import Array
 from ..schedule.compile.backward import requiring_gradients
+from ..training import SGD, Adam, Optimizer
 from ..zoo import Blueprint
 
 #: Small, so that thousands of steps on one batch do not drive the gradients into slow subnormal numbers.
 LEARN_RATE, MOMENTUM = 1e-3, 0.9
+#: AdamW's. With a smaller eps, a gradient that is only rounding error would move its weight by a whole step.
+ADAMW_RATE, EPS, DECAY = 1e-5, 1e-6, 0.01
 
 Step = Callable[[], Any]
 #: A step that is ready to time, and arrays that show what its first call computed.
@@ -32,10 +35,17 @@ class Workload:
     precision: str | None = None
     #: False where torch.compile would only add minutes of compiling: it leaves recurrent layers as they are.
     compiles: bool = True
+    #: Whether "train" uses AdamW, as transformers do.
+    adamw: bool = False
 
     @property
     def one_layer(self) -> bool:
         return self.task in ("run", "kernel")
+
+    def optimizer(self) -> Optimizer:
+        if self.adamw:
+            return Adam(ADAMW_RATE, eps=EPS, adamw_weight_decay=DECAY)
+        return SGD(LEARN_RATE, momentum=MOMENTUM)
 
     def batch(self, batches: int = 1) -> dict[str, Array]:
         return self.build().random_batch(batches * self.batch_size)
