@@ -1,9 +1,11 @@
 """A 3-d CNN trained from a large HDF5 file, beside the same from memory: `python -m lbref.bench.disk`."""
 
 import argparse
+import os
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,15 @@ import numpy as np
 
 from .. import zoo
 from ..layers import ParallelStrategy
+from ..model import Model
 from ..parallel import Cluster, Local
+from ..schedule.runtime.stored import Stored
 from ..training import SGD
 from ..viz.style import Table
 
 SIZE, WIDTH, BATCH = 64, 8, 4
-#: The samples that are timed in memory. So few stay in the CPU's cache in part, which favours them.
-IN_MEMORY = 32
+#: Memory and file take so many turns, on so many samples each.
+ROUNDS, TIMED = 7, 32
 
 
 def write(path: Path, samples: int) -> None:
@@ -29,45 +33,57 @@ def write(path: Path, samples: int) -> None:
             stored = file.create_dataset(name, (samples, *x.shape[1:]), x.dtype)
             for start in range(0, samples, BATCH):
                 stored[start : start + BATCH] = x[: samples - start]
+    os.sync()  # or the disk would still be busy during the timing. The file stays cached
 
 
-def measure(comm: Any, path: Path) -> tuple[float, float, int]:
-    """Samples a second from memory and in a shuffled epoch of the file, and this process's peak bytes."""
+def build(comm: Any) -> Model:
     strategy = comm and ParallelStrategy(depth_groups=comm.size)
-    model, optimizer = zoo.cosmoflow(SIZE, WIDTH).model(comm=comm, parallel_strategy=strategy), SGD(1e-3)
+    return zoo.cosmoflow(SIZE, WIDTH).model(comm=comm, parallel_strategy=strategy)
 
-    def speed(data: Any, epochs: int) -> float:
+
+def peak_bytes(comm: Any, path: Path) -> int:
+    """This process's largest resident size, by the end of a shuffled epoch of the whole file."""
+    with h5py.File(path) as file:
+        build(comm).fit(file, SGD(1e-3), 1, BATCH, progress=False)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def speeds(comm: Any, path: Path) -> tuple[float, float]:
+    """The median samples a second from memory, and from new places all over the file."""
+    model, optimizer, rng = build(comm), SGD(1e-3), np.random.default_rng(0)
+
+    def speed(data: Any) -> float:
         start = time.perf_counter()
-        model.fit(data, optimizer, epochs, BATCH, progress=False)
-        return epochs * data["field"].shape[0] / (time.perf_counter() - start)
+        model.fit(data, optimizer, 1, BATCH, progress=False)
+        return TIMED / (time.perf_counter() - start)
 
     with h5py.File(path) as file:
-        memory = {name: x[:IN_MEMORY] for name, x in file.items()}
-        if comm:  # or each epoch would hash all of it, as no long epoch would
-            memory["field"] = _own_slab(model, memory["field"])
-        speed(memory, 1)
-        before, from_file, after = speed(memory, 8), speed(file, 1), speed(memory, 8)
-    return (before + after) / 2, from_file, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        memory = {name: x[:TIMED] for name, x in file.items()}
+        box, shape = model.box("field", memory["field"].shape), memory["field"].shape
+        if comm:  # or the ranks would hash it, which a long epoch would not notice
+            memory["field"] = Local(memory["field"][box].copy(), box, shape)
+        speed(memory)
+        turns = []
+        for samples in rng.choice(len(file["field"]), (ROUNDS, TIMED), replace=False):
+            turns.append((speed(memory), speed({name: Stored(x).rows(samples) for name, x in file.items()})))
+    return tuple(np.median(turns, axis=0).tolist())
 
 
-def _own_slab(model: Any, x: np.ndarray) -> Local:
-    box = model.box("field", x.shape)
-    return Local(x[box].copy(), box, x.shape)
+def on(ranks: int, function: Callable[..., Any], path: Path) -> list[Any]:
+    if ranks == 1:
+        return [function(None, path)]
+    with Cluster(ranks, threads=1) as cluster:
+        return cluster.run(function, path)
 
 
 def compare(path: Path, ranks: int) -> tuple[Any, ...]:
-    if ranks == 1:
-        memory, file, peak = measure(None, path)
-    else:
-        with Cluster(ranks, threads=1) as cluster:
-            results = cluster.run(measure, path)
-        memory, file, peak = *results[0][:2], max(result[2] for result in results)
+    peak, (memory, file) = max(on(ranks, peak_bytes, path)), on(ranks, speeds, path)[0]
     return ranks, memory, file, f"{file / memory:.0%}", peak / 1e6, path.stat().st_size / peak
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=4096, help="of 1 MiB each, in a temporary folder")
+    parser.add_argument("--samples", type=int, default=3328, help="of 1 MiB each, in a temporary folder")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2], help="that split the depth")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import repeat
 from operator import length_hint
+from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,10 @@ from ..schedule import Engine, Request
 from ..schedule.compile.request import sample_count
 from .forms import copied, is_loader, is_plain
 from .reader import END, Arrays, Job, Reader, augmented
+
+#: Batches that are read in fewer seconds are read between the steps. A thread would cost more than that,
+#: since it takes a core from the kernels' threads, and they need a few milliseconds to get it back.
+QUICK = 0.003
 
 
 def reader(engine: Engine, requests: Sequence[Request]) -> Reader:
@@ -35,22 +40,29 @@ def read_now(engine: Engine, request: Request, batch: Any) -> Arrays:
 
 
 class ReadAhead:
-    """Does ``jobs`` in turn, each when it is started, or without a ``thread`` when it is taken."""
+    """Does ``jobs`` in turn: in a ``thread`` from when they are started, or else when they are taken."""
 
     def __init__(self, jobs: Iterator[Job], thread: bool) -> None:
         self.jobs, self.pool = jobs, ThreadPoolExecutor(1, "lbref reader") if thread else None
         self.started: Future[Any] | None = None
+        #: Those that the last job took.
+        self.seconds = 0.0
 
     def start(self) -> None:
-        if self.pool and not self.started:
-            self.started = self.pool.submit(next(self.jobs))
+        if self.pool and not self.started and self.seconds > QUICK:
+            self.started = self.pool.submit(self._timed, next(self.jobs))
 
     def take(self) -> Any:
         if not self.started:
-            return next(self.jobs)()
+            return self._timed(next(self.jobs))
         wait([self.started])  # an interrupt here leaves the batch to be taken later
         done, self.started = self.started, None
         return done.result()
+
+    def _timed(self, job: Job) -> Any:
+        start, result = perf_counter(), job()
+        self.seconds = perf_counter() - start
+        return result
 
     def settle(self) -> None:
         wait([self.started] if self.started else [])

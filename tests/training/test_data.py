@@ -8,10 +8,16 @@ import pytest
 import zarr
 
 import lbref as lb
+from lbref.training import batches
 from tests.networks import Recorded, assert_same, classifier, images
 
 QUIET = {"progress": False}
 DATA = images(11)
+
+
+@pytest.fixture(autouse=True)
+def every_batch_is_read_ahead(monkeypatch):
+    monkeypatch.setattr(batches, "QUICK", -1)
 
 
 def model_of():
