@@ -37,7 +37,7 @@ class Gemm:
     """c = relu(a @ b + bias + addend), where the rows and the depth may each be several axes.
 
     prepacked: whether ``bind`` is given B as ``prepack`` leaves it.
-    a_run: if not 0, A is transposed, with runs of so many rows contiguous. There is then no epilogue.
+    a_run: if not 0, A is transposed, with runs of so many rows contiguous. The epilogue may then only add.
     """
 
     def __init__(self, rows: int, depth: int, columns: int, prepacked: bool = False, a_run: int = 0) -> None:
@@ -94,7 +94,7 @@ class Gemm:
                     elif held != (depth, columns):
                         held = depth, columns
                         yield from pack(b_panels, b[k, columns.start : columns.stop])
-                    ends = total, addend if first else total, bias if last else None
+                    ends = total, (None if share[0] else addend) if first else total, bias if last else None
                     yield from self._block(ends, c_rows[i], columns, block, b_panels, relu and last)
 
         calls = [program([list(steps(*own)) for own in zip(self.shares, *panels)])]

@@ -98,7 +98,10 @@ class Affine(Kernel):
         wanted = self.problem.wanted
         self.needs_inputs = [i for i, needed in ((X, wanted[WEIGHTS]), (WEIGHTS, wanted[X])) if needed]
         self.needs_outputs = [0] if self.relu else []
-        self.accumulates = [X] if self.input_gradient and self.input_gradient.accumulates else []
+        gradients = {X: self.input_gradient, WEIGHTS: self.weight_gradient}
+        self.accumulates = [i for i, each in gradients.items() if each and each.accumulates] + [
+            BIAS
+        ] * self.has_bias
         self.forward_scratch["pass"] = self.product.scratch
         if not self.problem.training:
             return
@@ -167,11 +170,12 @@ class Affine(Kernel):
             operands, gated = ((dy, buffers.outputs[0]), scratch["gated"]) if self.relu else ((dy,), None)
             calls.append(self.columns.sweep(formula, operands, (), (gated,), sums=scratch["sums"]))
             if dbias is not None:
-                calls.append(self.columns.fold(first, scratch["sums"], (), dbias))
+                calls.append(self.columns.fold(first, scratch["sums"], (), dbias, BIAS in buffers.accumulate))
             dy = scratch.get("gated", dy)
         if self.weight_gradient:
             x, dweights = buffers.inputs[X], buffers.dinputs[WEIGHTS]
-            calls += self.weight_gradient.bind(x, dy, dweights, scratch["pass"])
+            adding = {"add": True} if WEIGHTS in buffers.accumulate else {}
+            calls += self.weight_gradient.bind(x, dy, dweights, scratch["pass"], **adding)
         if self.input_gradient:
             weights, dx = buffers.inputs[WEIGHTS], buffers.dinputs[X]
             if self.input_gradient.packed:

@@ -44,5 +44,8 @@ class Product(Pass):
 
 
 class WeightGradient(Pass):
+    #: Whether ``bind`` takes ``add=True``, to add to what ``dweights`` holds.
+    accumulates = False
+
     def bind(self, x: Array, dy: Array, dweights: Array, scratch: Array) -> list[Call]:
         raise NotImplementedError

@@ -80,6 +80,7 @@ class MatrixProduct(Product):
 
 class MatrixGradient(WeightGradient):
     name = "gemm"
+    accumulates = True
 
     def __init__(self, sizes: Sizes) -> None:
         inputs, outputs = sizes.matrix.shape
@@ -87,12 +88,13 @@ class MatrixGradient(WeightGradient):
         self.workspace = Workspace(Spec((sizes.matrix.size * sizes.permuted,), np.float32), self.gemm.scratch)
         self.scratch = self.workspace.spec
 
-    def bind(self, x: Array, dy: Array, dweights: Array, scratch: Array) -> list[Call]:
+    def bind(self, x: Array, dy: Array, dweights: Array, scratch: Array, add: bool = False) -> list[Call]:
         sizes, (permuted, scratch) = self.sizes, self.workspace.split(scratch)
         c = (permuted if sizes.permuted else dweights.ravel("K")).reshape(sizes.matrix.shape)
-        calls = self.gemm.bind(c, sizes.by_rows(x).T, sizes.by_rows(dy), None, None, False, scratch)
+        addend = c if add and not sizes.permuted else None
+        calls = self.gemm.bind(c, sizes.by_rows(x).T, sizes.by_rows(dy), None, addend, False, scratch)
         target = sizes.by_features(dweights)
-        return [*calls, copy(target, permuted.reshape(target.shape))] if sizes.permuted else calls
+        return [*calls, copy(target, permuted.reshape(target.shape), add)] if sizes.permuted else calls
 
 
 @twin_of(ops.FullyConnected)
