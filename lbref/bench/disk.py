@@ -33,7 +33,7 @@ def write(path: Path, samples: int) -> None:
             stored = file.create_dataset(name, (samples, *x.shape[1:]), x.dtype)
             for start in range(0, samples, BATCH):
                 stored[start : start + BATCH] = x[: samples - start]
-    os.sync()  # or the disk would still be busy during the timing. The file stays cached
+    os.sync()  # or the disk would still be busy during the timing.
 
 
 def build(comm: Any) -> Model:
@@ -63,8 +63,10 @@ def speeds(comm: Any, path: Path) -> tuple[float, float]:
         if comm:  # or the ranks would hash it, which a long epoch would not notice
             memory["field"] = Local(memory["field"][box].copy(), box, shape)
         speed(memory)
-        turns = []
-        for samples in rng.choice(len(file["field"]), (ROUNDS, TIMED), replace=False):
+        turns, chosen = [], rng.choice(len(file["field"]), (ROUNDS, TIMED), replace=False)
+        for sample in chosen.flat:  # the system may have dropped part of so large a file from its cache
+            file["field"][sample]
+        for samples in chosen:
             turns.append((speed(memory), speed({name: Stored(x).rows(samples) for name, x in file.items()})))
     return tuple(np.median(turns, axis=0).tolist())
 

@@ -1,17 +1,20 @@
 """Reading on several ranks: each reads only its own part, and an error on one is raised on all."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backend import Recent
 from ..ops import Array, Shape
 from ..ops.base import require
 from ..parallel.agreement import digest, mismatch
 from ..parallel.data import Local, Rows, Share, exchange
 from ..parallel.partition import block, region, whole
+from ..ranks.comm import Communicator
+from ..schedule import Engine, Request
 from ..schedule.compile.request import sample_count
 from ..schedule.runtime.stored import Stored
 from .forms import LocalBatch
@@ -32,27 +35,26 @@ class Offer(NamedTuple):
 
 
 class Dealer(Reader):
-    @property
-    def comm(self) -> Any:
-        return self.engine.placement.comm  # type: ignore[attr-defined]
+    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+        super().__init__(engine, requests)
+        self.comm: Communicator = engine.placement.comm  # type: ignore[attr-defined]
+        self._known = Recent(4)
 
-    def together(self, job: Job, tell: Callable[[Any], Any] = lambda _: None) -> tuple[Any, list[Any]]:
-        """The result of ``job``, and what each rank has to ``tell`` of its own."""
-        result = fact = failure = None
+    def together(self, job: Job) -> Any:
+        """The result of ``job``, if it has succeeded on every rank."""
+        result = failure = None
         try:
             result = job()
-            fact = tell(result)
         except Exception as error:
             failure = error
-        self.engine.placement.agree("reading a loader, a file or a local_batch", {}, self.engine.state)
-        errors, facts = zip(*self.comm.share((failure and _portable(failure), fact)))
-        if failure:
-            raise failure
-        for rank, theirs in enumerate(errors):
-            if theirs:
-                (copy := pickle.loads(theirs)).add_note(f"Rank {rank} raised this while it read its data.")
-                raise copy
-        return result, list(facts)
+        if not self.engine.placement.totals([failure is not None])[0]:
+            return result
+        errors = self.comm.share(None if failure is None else _portable(failure))
+        if failure is None:
+            rank = next(rank for rank, error in enumerate(errors) if error)
+            failure = pickle.loads(errors[rank])
+            failure.add_note(f"Rank {rank} raised this while it read its data.")
+        raise failure
 
     def open(self, get: Job) -> Arrays | None:
         def offer() -> tuple[Arrays, Offer]:
@@ -66,7 +68,9 @@ class Dealer(Reader):
                 form, sample_count(arrays), tuple(x.shape[1:] for x in arrays.values()), stored
             )
 
-        (arrays, mine), offers = self.together(offer, lambda pair: pair[1])
+        self.engine.placement.agree("reading a loader, a file or a local_batch", {}, self.engine.state)
+        arrays, mine = self.together(offer)
+        offers = self.comm.share(mine)
         forms = {offer.form for offer in offers}
         if forms == {"no more"}:
             return None
@@ -93,8 +97,8 @@ class Dealer(Reader):
         """The ranks have other files, which may be copies. Only now are a few values read to be compared."""
         samples = np.unique(np.linspace(0, x.shape[0] - 1, min(x.shape[0], 16), dtype=int))
         middle = [slice(max(size // 2 - 8, 0), size // 2 + 8) for size in x.shape[1:]]
-        own, texts = self.together(lambda: digest(x[samples, *middle]), str)
-        if len(set(texts)) > 1:
+        own = self.together(lambda: digest(x[samples, *middle]))
+        if len(set(self.comm.share(own))) > 1:
             raise mismatch(self.comm, {"batch": {name: f"{own} in {x.origin()[0]}"}})
 
     def check(self, arrays: Arrays) -> None:
@@ -134,41 +138,44 @@ class Dealer(Reader):
         return lambda: batch | {name: read(x, needs[name][self.comm.rank]) for name, x in stored.items()}
 
     def deliver(self, job: Job) -> Arrays:
-        def tell(batch: Arrays) -> dict[str, Any]:
-            return {name: (x.share, x.shape, x.dtype) for name, x in batch.items() if isinstance(x, Rows)}
+        batch = self.together(job)
+        parts = {name: x for name, x in batch.items() if isinstance(x, Rows)}
+        labels = {name for name in parts if self.inputs[name].integer}
+        moving = {
+            name: (x.share, x.shape, x.dtype)
+            for name, x in parts.items()
+            if not x.placed or (name in labels and prod(x.shape) <= FEW)
+        }
+        if moving:
+            batch |= self._exchanged(batch, self.comm.share(moving))
+        if any(prod(batch[name].shape) > FEW for name in labels):
+            self.together(lambda: Reader.check(self, batch))
+        return batch
 
-        batch, facts = self.together(job, tell)
-        shapes = {name: x.shape for name, x in batch.items()}
-        held = {name: [own[name] for own in facts] for name in facts[0]}
-        shapes |= {name: self._shape(name, pieces) for name, pieces in held.items()}
-        needs = self._needs(shapes) if held else {}
+    def _exchanged(self, batch: Arrays, facts: list[dict[str, Any]]) -> Arrays:
+        """``facts`` has every rank's share, shape and dtype of the inputs that must move."""
+        held, moved = {name: [own[name] for own in facts] for name in facts[0]}, {}
+        shapes = {name: _shape(name, held[name]) if name in held else x.shape for name, x in batch.items()}
+        needs = dict(self._needs(shapes))
         for name, pieces in held.items():
             shape, integer = shapes[name], self.inputs[name].integer
             if integer and prod(shape) <= FEW:
                 needs[name] = [Share(np.arange(shape[0]), whole(shape[1:]))] * self.comm.size
-            elif batch[name].placed:
-                continue
             dtypes = [dtype for share, _, dtype in pieces if len(share.positions)]
             dtype = np.dtype(np.int64) if integer else np.result_type(*dtypes or [np.float32])
             shares = [share for share, _, _ in pieces]
-            batch[name] = exchange(self.comm, batch[name].values, shares, needs[name], shape, dtype)
-        if any(self.inputs[name].integer and prod(shapes[name]) > FEW for name in held):
-            self.together(lambda: Reader.check(self, batch))
-        return batch
+            moved[name] = exchange(self.comm, batch[name].values, shares, needs[name], shape, dtype)
+        return moved
 
     def moved(self, batch: Mapping[str, Any]) -> Arrays:
         loose = {name: Rows(x.values, x.share, x.shape) for name, x in batch.items() if isinstance(x, Rows)}
         return self.deliver(lambda: {**batch, **loose})
 
-    def _shape(self, name: str, pieces: list[Any]) -> Shape:
-        """That of the whole batch. A rank without samples has no say in it."""
-        shapes = {rank: shape for rank, (share, shape, _) in enumerate(pieces) if len(share.positions)}
-        dims = {rank: shape[1:] for rank, shape in shapes.items()}
-        require(len(set(dims.values())) <= 1, f"{name}: all ranks' samples must have one shape, got {dims}")
-        return next(iter(shapes.values()), pieces[0][1])
-
     def _needs(self, shapes: dict[str, Shape]) -> dict[str, list[Share]]:
         """What each rank reads of each input, in all its micro-batches."""
+        return self._known.find(tuple(shapes.items()), lambda: self._shares(shapes))
+
+    def _shares(self, shapes: dict[str, Shape]) -> dict[str, list[Share]]:
         engine, parts = self.engine, {name: list[Any]() for name in shapes}
         for request in self.requests:
             with engine.state.lock:
@@ -178,6 +185,14 @@ class Dealer(Reader):
             parts |= {x: [(first, g.inputs[x].partition) for first, g in graphs] for x in graphs[0][1].inputs}
         ranks = range(self.comm.size)
         return {name: [Share.of(own, rank, shapes[name]) for rank in ranks] for name, own in parts.items()}
+
+
+def _shape(name: str, pieces: list[Any]) -> Shape:
+    """That of the whole batch. A rank without samples has no say in it."""
+    shapes = {rank: shape for rank, (share, shape, _) in enumerate(pieces) if len(share.positions)}
+    dims = {rank: shape[1:] for rank, shape in shapes.items()}
+    require(len(set(dims.values())) <= 1, f"{name}: all ranks' samples must have one shape, got {dims}")
+    return next(iter(shapes.values()), pieces[0][1])
 
 
 def _portable(error: Exception) -> bytes:
