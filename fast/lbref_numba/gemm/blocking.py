@@ -18,7 +18,7 @@ from ..jit.loop import loop
 from ..jit.unrolled import Step, program
 from ..jit.vectors import load, store
 from ..memory import LINE, Workspace, scatter_tables
-from .macrokernel import Epilogue, macrokernel
+from .macrokernel import Epilogue, lines_for, macrokernel
 from .microkernel import MR, NR, tile_width
 from .packing import pack, pack_rows
 from .partition import blocks, deal, runs, splits, threads_for
@@ -30,7 +30,8 @@ MC, KC, NC = 48 * MR, 384, 64
 #: A matrix of so few entries stays in every core's cache from one call to the next.
 SMALL = 1 << 16
 #: Up to so many rows, the time goes to fetching B, which is then best read once and from end to end.
-FEW_ROWS = 4 * MR
+#: With wide vectors that is one tile's rows: further tiles would only compute while memory stood idle.
+FEW_ROWS = MR if LANES > 8 else 4 * MR
 
 
 class Gemm:
@@ -130,7 +131,7 @@ class Gemm:
                 width=size,
                 epilogue=Epilogue(bias is not None, addend is not None, relu),
                 depthwise=False,
-                prefetches=prefetch != 0,
+                prefetches=prefetch and lines_for(len(c_rows), size),
             )
 
 

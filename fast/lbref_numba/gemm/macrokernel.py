@@ -1,7 +1,8 @@
 """The two loops around the microkernel, for operands that are in the cache, and what follows each tile."""
 
 import itertools
-from typing import Any, NamedTuple
+from math import ceil
+from typing import NamedTuple
 
 from lbref.ops import Array
 
@@ -52,10 +53,15 @@ def multiply(
             width=size,
             epilogue=Epilogue(bias is not None, addend is not None, relu),
             depthwise=depthwise,
-            prefetches=prefetch != 0,
+            prefetches=prefetch and lines_for(len(c_rows), size),
         )
         for first, panels, size in runs(columns, width)
     ]
+
+
+def lines_for(rows: int, width: int) -> int:
+    """How many cache lines of each row of B a tile prefetches, so that between them the tiles ask for all."""
+    return ceil(ceil(width / LINE) / max(rows // tallest(ceil(width / LANES)), 1))
 
 
 @routine
@@ -82,7 +88,7 @@ def macrokernel(
     width: int,
     epilogue: Epilogue,
     depthwise: bool,
-    prefetches: bool,
+    prefetches: int,
 ) -> None:
     """``multiply``, for ``panels`` runs of ``width`` columns. Each stays in the cache as A goes by."""
     vectors = [(lane, width - lane) for lane in range(0, width, LANES)]
@@ -96,11 +102,8 @@ def macrokernel(
         places = [corner + c_rows[top + i] for i in range(height)]
         for place, lane in itertools.product(places, range(0, width, LINE)):
             (c + place + lane).prefetch()
-        prefetched: list[Any] = list(range(0, width if prefetches else 0, LINE))
-        if (
-            len(prefetched) > 1 and height == tallest(len(vectors)) > 2
-        ):  # several tiles, which take a cache line each
-            prefetched = [top // height % len(prefetched) * LINE]
+        first_line = top // tallest(len(vectors)) * prefetches
+        prefetched = [(first_line + i) % -(-width // LINE) * LINE for i in range(prefetches)]
 
         def entry_of_a(i: int, j: int, k: Int) -> Vector:
             entry, (lane, count) = lines[i] + a_columns[k], vectors[j]
