@@ -1,10 +1,12 @@
 """Attention, with and without its four projections."""
 
+from math import inf
 from typing import Any
 
 from .. import ops
 from ..ops.base import require
 from .base import Layer, Lowering, stream
+from .entrywise import Select
 from .graph import Tensor
 from .initializers import GlorotUniformInitializer
 
@@ -86,8 +88,11 @@ class ScaledDotProductAttention(AttentionLayer):
     """Attention alone, without weights: dims (T, H d), (S, H d) and (S, H e) give (T, H e), with H heads.
 
     ``bias`` is added to the scores, and its dims broadcast to (H, T, S). Where it is -inf, the key is hidden.
-    ``scale`` multiplies q . k, and defaults to 1 / sqrt(d). The other arguments are ``MultiHeadAttention``'s.
+    So it is where ``mask``, of such dims too, is 0. A query that sees no key gives 0. ``scale`` multiplies
+    q . k, and defaults to 1 / sqrt(d). The other arguments are ``MultiHeadAttention``'s.
     """
+
+    shorthands = ("mask",)
 
     def __init__(
         self,
@@ -101,8 +106,11 @@ class ScaledDotProductAttention(AttentionLayer):
         scale: float | None = None,
         rotary: bool = False,
         dropout: float = 0,
+        mask: Layer | None = None,
         **options: Any,
     ) -> None:
+        if mask is not None:
+            bias = Select(mask, 0.0 if bias is None else bias, -inf)
         self.num_heads, self.causal, self.rotary = num_heads, bool(causal), bool(rotary)
         self.scale, self.dropout = None if scale is None else float(scale), float(dropout)
         super().__init__(query, key, value, lengths, bias, **options)

@@ -96,6 +96,21 @@ def test_cached_decoding_gives_the_last_rows_of_the_full_pass(rng, rotary):
     close(model.predict({"q": x[:, 3:], "kv": x})["y"], model.predict({"q": x, "kv": x})["y"][:, 3:])
 
 
+def test_a_mask_of_booleans_hides_keys_as_lengths_do(rng):
+    x, mask, n = (
+        lb.Input((None, 4), name="x"),
+        lb.Input((None,), "bool", name="mask"),
+        lb.Input((), "int64", name="n"),
+    )
+    layers = [
+        lb.ScaledDotProductAttention(x, x, x, 2, **hiding) for hiding in ({"mask": mask}, {"lengths": n})
+    ]
+    batch = {"x": rng.standard_normal((3, 5, 4)), "n": np.array([5, 0, 2])}
+    batch["mask"] = np.arange(5) < batch["n"][:, None]
+    masked, short = lb.Model(layers, backend="reference").predict(batch).values()
+    assert np.array_equal(masked, short) and masked[0].all() and not masked[1].any()
+
+
 def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient(rng, both_ways):
     q, k, v = draw(rng, *[(1, 3, 4)] * 3)
     for result in both_ways(ops.Attention(2), q, k, v, [0]):

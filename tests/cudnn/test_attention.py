@@ -8,8 +8,8 @@ from lbref import ops
 from lbref.backend import Problem, Spec, Twin
 from lbref.verify import verify
 from lbref_cudnn.ops.attention import Attention
-from tests.attention.test_ring import results
 from tests.parallel.sweep import assert_same
+from tests.parallel.test_ring import results
 
 
 def test_chunks_of_queries_give_the_same(gpu, monkeypatch):
