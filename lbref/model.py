@@ -86,7 +86,9 @@ class Model(Costs):
         self.comm, self.parallel_strategy = comm, self._strategy(parallel_strategy)
         self._backend_given, self._reduce_gradients, made = backend, reduce_gradients, get_backend(backend)
         count = require_count("micro_batches", micro_batches)
-        options = MemoryOptions(reuse_memory, count, micro_batch_statistics, recompute)
+        options = MemoryOptions(reuse_memory, count, micro_batch_statistics, recompute).under(
+            self.parallel_strategy
+        )
         self.engine = Engine(network, made, self._place(made, options), int(seed), options)
         #: What ``fit``, ``train_step`` and ``save`` use if given none. A model from a file has the file's.
         self.optimizer: Optimizer | None = None

@@ -1,12 +1,14 @@
 """The methods of ``Model`` that measure or predict what a step costs on several ranks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from .layers import Network, ParallelStrategy
 from .layers.base import as_strategy
+from .layers.strategy import Strategies
 from .ops.base import require, require_count
 from .schedule import Engine
 from .training import SGD, Optimizer
@@ -61,6 +63,7 @@ class Costs:
 
         work, size = self._workload(batch, costs, ranks, optimizer, training)
         strategy = self.parallel_strategy if strategy is None else self._strategy(strategy)
+        work = replace(work, options=work.options.under(strategy))
         return costs.run(
             estimate, costs, work, Layout.of(self.network, size, strategy, work.options.micro_batches)
         )
@@ -75,7 +78,7 @@ class Costs:
         optimizer: Optimizer | None = None,
         training: bool | None = None,
     ) -> "Choice":
-        """A strategy for each layer: the quickest that is found within ``memory_limit`` bytes a rank."""
+        """The quickest way to split a step that is found within ``memory_limit`` bytes a rank."""
         from .parallel.cost import choose
 
         limit = inf if memory_limit is None else memory_limit
@@ -92,6 +95,10 @@ class Costs:
 
     def _strategy(self, given: Any) -> Any:
         given = getattr(given, "strategies", given)  # what ``choose_strategy`` returned
-        if isinstance(given, Mapping) and any(isinstance(each, ParallelStrategy) for each in given.values()):
-            return {self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()}
-        return as_strategy(given)
+        by_layer = isinstance(given, Mapping) and any(isinstance(x, ParallelStrategy) for x in given.values())
+        if not (by_layer or isinstance(given, Strategies)):
+            return as_strategy(given)
+        named: Any = {
+            self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()
+        }
+        return Strategies(named, **vars(given) if isinstance(given, Strategies) else {})

@@ -1,14 +1,16 @@
-"""Predicted step times beside measured ones, on 2 ranks: `python -m lbref.bench.parallel`."""
+"""Predicted step times beside measured ones, on 2 ranks: `python -m lbref.bench.parallel [GPT]`."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from .. import layers as L
 from .. import zoo
+from ..layers.strategy import Strategies
 from ..parallel import Cluster, Communicator, Grid, calibrate
-from ..parallel.cost.choose import candidates
+from ..parallel.cost.candidates import candidates
 from ..training import SGD
 from ..viz.style import Table
 
@@ -27,6 +29,15 @@ CASES: dict[str, tuple[Callable[[], zoo.Blueprint], int]] = {
     "CNN (VGG)": (lambda: zoo.vgg(widths=(32, 64, 128)), 32),
     "3-d (CosmoFlow)": (lambda: zoo.cosmoflow(size=64), 1),
     "wide MLP": (wide_mlp, 64),
+    "GPT": (zoo.gpt, 16),
+}
+#: What is tried on the GPT, in place of the search's candidates.
+FOR_TRANSFORMERS: dict[str, Any] = {
+    "sample 2": L.ParallelStrategy(),
+    **{f"ZeRO-{stage}": L.ParallelStrategy(zero_stage=stage) for stage in (1, 2, 3)},
+    "tensor 2": L.ParallelStrategy(tensor_groups=2),
+    "sequence 2": L.ParallelStrategy(sequence_groups=2),
+    "1F1B, 8 micro-batches": Strategies(default=L.ParallelStrategy(pipeline_groups=2), micro_batches=8),
 }
 
 
@@ -35,13 +46,10 @@ def compare(comm: Communicator, name: str, net: zoo.Blueprint, samples: int) -> 
     costs, batch, optimizer = calibrate(comm), net.random_batch(samples), SGD(1e-3, momentum=0.9)
     serial = net.model()
     choice = serial.choose_strategy(batch, costs, optimizer=optimizer)
-    strategies: dict[str, Any] = {}
-    predictions = []
-    for strategy in dict.fromkeys([L.ParallelStrategy(), *candidates(serial.network, comm.size, samples)]):
-        strategies[str(Grid.of(strategy, comm.size))] = strategy
-        known = choice.alternatives.get(strategy)
-        predictions.append(known or serial.estimate(batch, costs, strategy, optimizer=optimizer))
-    strategies["chosen"] = choice.strategies
+    plain = [L.ParallelStrategy(), *candidates(serial.network, comm.size, samples)]
+    strategies = FOR_TRANSFORMERS if name == "GPT" else {str(Grid.of(x, comm.size)): x for x in plain}
+    predictions = [serial.estimate(batch, costs, x, optimizer=optimizer) for x in strategies.values()]
+    strategies = strategies | {"chosen": choice.strategies}
     models = [serial.copy(comm=comm, parallel_strategy=strategy) for strategy in strategies.values()]
 
     times: list[list[float]] = [[] for _ in models]
@@ -83,4 +91,5 @@ if __name__ == "__main__":
     with Cluster(2, threads=1) as cluster:
         print(calibrate(cluster))
         for name, (build, samples) in CASES.items():
-            print(f"\n{cluster.run(compare, name, build(), samples)[0]}")
+            if not sys.argv[1:] or name in sys.argv[1:]:
+                print(f"\n{cluster.run(compare, name, build(), samples)[0]}")

@@ -1,6 +1,6 @@
 """How a layer is to be split between ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -130,6 +130,24 @@ class ParallelStrategy:
 
     def __repr__(self) -> str:
         return f"ParallelStrategy({', '.join(f'{k}={v}' for k, v in self.given().items())})"
+
+
+class Strategies(dict[str, ParallelStrategy]):
+    """By layer name, as ``choose_strategy`` gives them: with what it chose for the model as a whole.
+
+    ``default`` is the strategy for all other layers, and has the pipeline. ``micro_batches`` and
+    ``recompute`` are ``Model``'s keywords, for a model that is not given them.
+    """
+
+    def __init__(
+        self,
+        by_layer: Mapping[str, ParallelStrategy] = {},
+        default: ParallelStrategy | None = None,
+        micro_batches: int = 1,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__(by_layer)
+        self.default, self.micro_batches, self.recompute = default, micro_batches, recompute
 
 
 def with_layout(strategy: ParallelStrategy | None, data_layout: str) -> ParallelStrategy | None:

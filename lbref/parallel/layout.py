@@ -85,7 +85,9 @@ class Layout:
     @classmethod
     def of(cls, network: Network, size: int, given: Any, micro_batches: int = 1) -> "Layout":
         """From what a model takes as its ``parallel_strategy``: a default, or strategies by layer."""
-        default, strategies = (None, given) if isinstance(given, Mapping) else (given, {})
+        default, strategies = (
+            (getattr(given, "default", None), given) if isinstance(given, Mapping) else (given, {})
+        )
         return cls(network, size, default, strategies, micro_batches)
 
     def strategy(self, layer: Layer) -> ParallelStrategy | None:

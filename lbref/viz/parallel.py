@@ -1,9 +1,11 @@
 """What ranks do in a step: a timeline, the same for Chrome's viewer, and who sends how much to whom.
 
-An event has a kind, phase, layer and label, a start and stop in seconds, live bytes, bytes_to and messages.
+An event has a kind, phase, layer and label, a start and stop in seconds, live bytes, bytes_to, messages
+and a micro_batch.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,16 @@ from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SEQUENTIAL, SKY, YELL
 
 Events = Mapping[int, Sequence[Any]]  # by rank
 
-COLOURS = {"forward": SKY, "backward": BLUE, "update": GREEN, "pack": ORANGE, "communicate": RED}
+COLOURS = {
+    "forward": SKY,
+    "recompute": PURPLE,
+    "backward": BLUE,
+    "update": GREEN,
+    "pack": ORANGE,
+    "communicate": RED,
+}
+#: Among so many events, the lines between them would hide their colours.
+CROWDED = 300
 #: The colour and hatching of each kind of memory. Hatched kinds are passing forms of the plain ones.
 HELD = {
     "weights": (BLUE, ""),
@@ -36,26 +47,38 @@ def plot_timeline(events: Events, title: str = "") -> Any:
     drawing, (top, bottom) = figure(2, 1, (9.5, rows + 2.1), sharex=True, height_ratios=(rows, 1))
     end = 1e3 * max(own[-1].stop for own in events.values())
     scale, unit = _unit(max(event.live for own in events.values() for event in own))
+    recomputes = any(event.phase == "recompute" for own in events.values() for event in own)
+    colours = {name: colour for name, colour in COLOURS.items() if recomputes or name != "recompute"}
     for row, own in enumerate(events.values()):
-        for name, colour in COLOURS.items():
+        for name, colour in colours.items():
             chosen = [e for e in own if name == (e.phase if e.kind == "compute" else e.kind)]
             spans = [(1e3 * e.start, 1e3 * (e.stop - e.start)) for e in chosen]
-            style = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.25}
+            style = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.25 * (len(own) < CROWDED)}
             top.broken_barh(spans, (row - 0.4, 0.8), label=None if row else name, **style)
-        for event in own:
-            name = event.layer or event.label
-            if event.kind == "compute" and 1e3 * (event.stop - event.start) > end * 0.008 * (len(name) + 1):
-                ink = "black" if event.phase == "forward" else "white"
-                middle = 500 * (event.start + event.stop)
-                top.text(middle, row, literal(name), ha="center", va="center", size=7, color=ink)
+        for name, phase, middle, length in _captions(own):
+            if 1e3 * length > end * 0.008 * (len(name) + 1):
+                ink = "black" if phase == "forward" else "white"
+                top.text(1e3 * middle, row, literal(name), ha="center", va="center", size=7, color=ink)
         held = [e for e in own if e.live]
         bottom.step([1e3 * e.stop for e in held], [e.live / scale for e in held], color="0.3", linewidth=0.8)
     top.set_yticks(range(len(events)), [f"rank {rank}" for rank in events])
     top.set(xlim=(0, end), ylim=(len(events) - 0.5, -0.5))
     top.set_title(literal(title), fontsize="medium")
     bottom.set(xlabel="ms", ylabel=f"live {unit}", ylim=(0, None))
-    drawing.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
+    drawing.legend(loc="outside lower center", ncols=len(colours), frameon=False)
     return drawing
+
+
+def _captions(events: Sequence[Any]) -> Iterator[tuple[str, str, float, float]]:
+    """A name, a phase, a middle and a length: of each layer, or of a micro-batch's pass, as "F0"."""
+    work = [event for event in events if event.kind == "compute"]
+    for (number, forward), own in itertools.groupby(work, lambda e: (e.micro_batch, e.phase == "forward")):
+        spans = [(e.layer or e.label, e.phase, (e.start + e.stop) / 2, e.stop - e.start) for e in own]
+        _, phases, middles, lengths = zip(*spans)
+        if number is None:
+            yield from spans
+        elif length := sum(lengths):
+            yield f"{'F' if forward else 'B'}{number}", phases[0], np.dot(middles, lengths) / length, length
 
 
 def chrome_trace(events: Events, source: str) -> dict[str, Any]:
@@ -69,6 +92,7 @@ def chrome_trace(events: Events, source: str) -> dict[str, Any]:
         for e in own:
             when = place | {"ts": 1e6 * e.start}
             details = {"phase": e.phase, "bytes sent": sum(e.bytes_to.values()), "messages": e.messages}
+            details |= {} if e.micro_batch is None else {"micro-batch": e.micro_batch}
             name, length = f"{e.layer} {e.label}".strip(), 1e6 * (e.stop - e.start)
             records.append({"ph": "X", "name": name, "cat": e.kind, "dur": length, "args": details} | when)
             records.append({"ph": "C", "name": "memory", "args": {"live bytes": e.live}} | when)

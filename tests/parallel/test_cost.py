@@ -254,3 +254,84 @@ def test_pictures_and_the_chrome_trace(tmp_path):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(cnn().model(backend="reference"))
+
+
+TINY_GPT = {"vocab_size": 8, "width": 16, "depth": 1, "num_heads": 2, "length": 16}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        (S(tensor_groups=2, sequence_groups=2, zero_stage=1), {}),
+        (S(tensor_groups=2, zero_stage=3), {"micro_batches": 2, "recompute": True}),
+        (S(pipeline_groups=2, zero_stage=2), {"micro_batches": 3}),
+    ],
+)
+def test_a_transformers_trace_is_the_predicted_one_but_for_times(strategy, options):
+    net, adam = lb.zoo.gpt(**TINY_GPT), lb.Adam()
+    batch, model = net.random_batch(6), net.model(backend="reference", **options)
+    trace = lb.simulate(
+        4, lambda c: model.copy(comm=c, parallel_strategy=strategy).trace(batch, adam, repeats=1)
+    )[0]
+    prediction = model.estimate(batch, CostModel(), strategy, ranks=4, optimizer=adam)
+    assert (prediction.traffic == trace.traffic).all()
+    assert (prediction.messages, prediction.memory, prediction.arena) == (
+        trace.messages,
+        trace.memory,
+        trace.arena,
+    )
+    assert [row[-1] for row in trace.by_kind().rows] == [memory.total for memory in trace.memory.values()]
+    assert ("gathered weight" in trace.by_kind().header) == (strategy.zero_stage == 3)
+    (panel,) = trace.plot_memory().axes
+    assert 1e3 * max(bar.get_bbox().x1 for bar in panel.patches) == pytest.approx(trace.peak_memory)
+
+
+def test_a_predicted_pipeline_has_the_bubble_of_the_closed_form():
+    x = lb.WeightsLayer((8,))  # so that the first matrix, too, has an error signal to pass on
+    x = lb.Sum(lb.Input((8,)), x)
+    for i in range(4):
+        x = lb.FullyConnected(x, 8, False, name=f"fc{i}")
+    model = lb.Model(x, lb.MeanSquaredError(x, lb.Input((8,))), backend="reference", micro_batches=8)
+    trace = model.estimate(8, CORES, S(pipeline_groups=4, pipeline_cuts=["fc1", "fc2", "fc3"]), ranks=4)
+    assert trace.seconds == 33 * (2 * 8 * 8)
+    assert {"F0", "B7"} <= {text.get_text() for text in trace.plot_timeline().axes[0].texts}
+
+
+def slab(sizes):
+    x = lb.Input((sizes[0],), name="x")
+    for size in sizes[1:]:
+        x = lb.Tanh(lb.FullyConnected(x, size))
+    return lb.zoo.classifier(x)
+
+
+@pytest.mark.parametrize(
+    ("net", "samples", "costs", "share", "words"),
+    [
+        (
+            lb.zoo.gpt(**TINY_GPT | {"width": 64}),
+            1,
+            replace(CORES, bandwidth=0.1),
+            None,
+            "tensor 2",
+        ),
+        (slab([64] * 4), 256, replace(CORES, bandwidth=0.1), 0.9, "sample 2, ZeRO-1"),
+        (slab([4] * 4), 4096, CostModel(), 0.4, "sample 2; 8 micro-batches"),
+        (slab([256] * 5), 16, replace(CORES, bandwidth=0.01), None, "pipeline 2; 8 micro-batches"),
+    ],
+)
+def test_a_choice_carries_all_that_was_chosen_into_a_model(net, samples, costs, share, words):
+    model, batch, adam = net.model(backend="reference"), net.random_batch(samples), lb.Adam()
+    limit = share and share * model.estimate(batch, costs, ranks=2, optimizer=adam).peak_memory
+    choice = model.choose_strategy(batch, costs, ranks=2, optimizer=adam, memory_limit=limit)
+    assert choice.summary == words
+    strategies = pickle.loads(pickle.dumps(choice.strategies))
+
+    def run(comm):
+        return net.model(backend="reference", comm=comm, parallel_strategy=strategies).trace(
+            batch, adam, repeats=1
+        )
+
+    trace = lb.simulate(2, run)[0]
+    assert trace.memory == choice.prediction.memory
+    assert trace.peak_memory <= (limit or np.inf)
+    assert (trace.traffic == choice.prediction.traffic).all()

@@ -3,9 +3,9 @@
 Both start from a ``workload``'s schedules, the very ones that the ranks run. ``machine`` prices their steps.
 """
 
+from ..machine import CostModel, calibrate
 from .choose import Choice, choose
 from .estimate import estimate, rank_count
-from .machine import CostModel, calibrate
 from .record import record
 from .trace import Event, Memory, Trace
 from .workload import Workload

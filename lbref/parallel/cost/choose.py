@@ -1,45 +1,41 @@
-"""Picking a strategy for each layer.
+"""Picking how to split a step.
 
-Every candidate is first priced for the whole network, which gives the price of each layer under it. A mix
-costs its layers' prices plus the shuffles between them, so the best is a shortest path through the layers.
-Under a memory limit, bytes get a price too, which is raised until the mix fits.
+Every candidate is first priced for the whole network by formula. That gives the price of each layer under
+it, from which ``search`` mixes them. Under a memory limit, each is also tried with ZeRO, micro-batches and
+recomputation. Only the most promising are then predicted in full.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from math import inf, isqrt, prod
+from dataclasses import dataclass, replace
+from math import inf, prod
+from typing import Any
 
-from ...layers import Input, Network, ParallelStrategy, ancestry
-from ...layers.strategy import AXES
-from ...ops import Shape
+from ...layers import ParallelStrategy
+from ...layers.strategy import Strategies
 from ...ops.base import require
 from ...ranks.comm import Communicator
-from ...schedule.compile.schedule import lower_request
+from ...schedule.compile.steps import RECOMPUTE
 from ...viz.style import Table
-from ..grid import FEATURES, Grid
-from ..layout import Layout, layer_axes
-from ..partition import intersect, volume
-from .estimate import Bill, affordable, bills, estimate, followed_ranks, predicted, typical_ranks
-from .machine import CostModel
+from ..grid import GRID_AXES, Grid
+from ..layout import Layout
+from ..machine import CostModel
+from .candidates import candidates, micro_batch_counts, pipelines, with_zero
+from .estimate import affordable, bills, estimate, followed_ranks, typical_ranks
+from .search import Option, Search
 from .trace import Trace
 from .workload import Workload
 
-#: At most this many divisors of the number of ranks are tried.
-DIVISORS = 5
 #: This many strategies, the best by the formula alone, are looked at more closely.
 SHORTLIST = 6
 #: A mix must be predicted to take less than this share of the best plain strategy's time.
 MARGIN = 0.97
 
-Strategies = dict[str, ParallelStrategy]
-
 
 @dataclass(frozen=True, repr=False)
 class Choice:
-    """``strategies`` is by layer, for ``Model(parallel_strategy=...)``, and ``prediction`` is its trace.
+    """``strategies`` is for ``Model(parallel_strategy=...)``, and ``prediction`` is its trace.
 
     ``alternatives`` has the prediction for each of the shortlisted strategies, as the whole model's default.
     """
@@ -50,19 +46,22 @@ class Choice:
 
     @property
     def summary(self) -> str:
-        """The runs of layers that are split alike."""
-        runs = []
-        for strategy, layers in itertools.groupby(self.strategies, self.strategies.__getitem__):
-            first, *others = layers
-            grid = Grid.of(strategy, prod(map(strategy.groups, AXES)))
-            runs.append(f"{' to '.join([first, *others[-1:]])} by {grid}")
-        return "; ".join(runs)
+        """The runs of layers that are split alike, or the one strategy, and how the batch is taken."""
+        chosen, parts = self.strategies, []
+        if chosen.default:
+            parts.append(_words(chosen.default, self.prediction.size))
+        else:
+            for split, layers in itertools.groupby(chosen, lambda name: replace(chosen[name], zero_stage=0)):
+                first, *others = names = list(layers)
+                split = replace(split, zero_stage=max(chosen[name].zero_stage for name in names))
+                words = _words(split, prod(map(split.groups, GRID_AXES)))
+                parts.append(f"{' to '.join([first, *others[-1:]])} by {words}")
+        return "; ".join(parts + _turns(self.prediction))
 
     def table(self) -> Table:
         size, source = self.prediction.size, self.prediction.source
-        traces = {"chosen": self.prediction} | {
-            str(Grid.of(s, size)): t for s, t in self.alternatives.items()
-        }
+        traces = {"chosen": self.prediction}
+        traces |= {", ".join([_words(s, size), *_turns(t)]): t for s, t in self.alternatives.items()}
         rows = [(name, 1e3 * trace.seconds, trace.peak_memory) for name, trace in traces.items()]
         caption = f"Chosen for {size:,} rank{'s' * (size > 1)}: {self.summary}. All figures are {source}."
         return Table(("strategy", "ms a step", "bytes a rank"), rows, caption)
@@ -74,163 +73,134 @@ class Choice:
         return self.table()._repr_html_()
 
 
-def candidates(network: Network, size: int, samples: int) -> Iterator[ParallelStrategy]:
-    """For each divisor, that many ranks along one axis, or spread over all spatial or both feature axes."""
-    usable = set().union(*[layer_axes(x) for x in network.names if not isinstance(x, Input)])
-    spatial = [axis for axis in AXES[1:] if axis in usable and axis not in FEATURES]
-    families = [spatial[:1], spatial[:2], spatial, *[[axis] for axis in spatial], FEATURES, *zip(FEATURES)]
-    counts = [count for count in range(2, size + 1) if size % count == 0]
-    if len(counts) > DIVISORS:  # some of those that leave no rank without a sample
-        counts = [count for count in counts if size // count <= samples]
-        counts = [counts[(len(counts) - 1) * i // (DIVISORS - 1)] for i in range(DIVISORS)]
-    for count in counts:
-        # With many ranks, thin slices along a single spatial axis lose to boxes.
-        for axes in filter(None, families if count <= 4 else [spatial, FEATURES, *zip(FEATURES)]):
-            groups = dict.fromkeys(axes, 1)
-            for prime in reversed(list(_primes(count))):
-                groups[min(axes, key=groups.__getitem__)] *= prime
-            yield ParallelStrategy(**{f"{axis}_groups": n for axis, n in groups.items() if n > 1})  # type: ignore[arg-type]
+def _words(strategy: ParallelStrategy, size: int) -> str:
+    stages = strategy.groups("pipeline")
+    grid = str(Grid.of(strategy, size // stages))
+    grid = grid if stages == 1 else f"pipeline {stages}" + f" x {grid}" * (size > stages)
+    return grid + f", ZeRO-{strategy.zero_stage}" * bool(strategy.zero_stage)
 
 
-def _primes(number: int) -> Iterator[int]:
-    while number > 1:
-        yield (prime := next((p for p in range(2, isqrt(number) + 1) if number % p == 0), number))
-        number //= prime
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """A strategy for the whole network, and its bills on some ranks."""
-
-    layout: Layout
-    bills: Mapping[int, Bill]
-
-    @property
-    def seconds(self) -> float:
-        return max(bill.seconds.total() for bill in self.bills.values())
-
-    def price(self, layers: list[str], per_byte: float) -> float:
-        return max(sum(b.seconds[x] + per_byte * b.nbytes[x] for x in layers) for b in self.bills.values())
-
-    def strategy(self, layer: str) -> ParallelStrategy:
-        grid = self.layout.grids[layer]
-        fields = {f"{axis}_groups": grid.groups[axis] for axis in grid.axes}
-        fields |= {f"{axis}_splits": n for axis, n in grid.splits.items() if n < grid.groups[axis]}
-        return ParallelStrategy(**fields)  # type: ignore[arg-type]
+def _turns(trace: Trace) -> list[str]:
+    """How the batch is taken."""
+    events = [event for own in trace.events.values() for event in own]
+    count = 1 + max(event.micro_batch or 0 for event in events)
+    recomputes = any(event.phase == RECOMPUTE for event in events)
+    return [f"{count} micro-batches"] * (count > 1) + ["recomputation"] * recomputes
 
 
 def choose(live: Communicator | None, costs: CostModel, work: Workload, size: int, limit: float) -> Choice:
-    network, search = work.network, Search(costs, work)
+    search = Search(costs, work)
+    sketcher = Sketcher(costs, work, size, search.samples, limit)
+    splits = [*dict.fromkeys(candidates(work.network, size, search.samples)), *with_zero(ParallelStrategy())]
+    plain = [sketcher.sketch(ParallelStrategy()), *sketcher.each(splits if size > 1 else ())]
+    plain.sort(key=lambda option: option.seconds)
+    staged = list(sketcher.each(pipelines(size, len(search.blocks)) if work.request.seeds else ()))
+    smallest = min(plain, key=lambda option: option.trace.peak_memory)
+    for start in (*plain[:2], smallest, *staged) if limit < inf else ():
+        sketcher.shrink(start)
+    for start in () if sketcher.fitting else (smallest, *staged[-1:]):
+        sketcher.leanest(start)
 
-    def sketch(strategy: ParallelStrategy | None) -> Option:
-        layout = Layout(network, size, strategy)
-        return Option(layout, bills(None, costs, work, layout, typical_ranks(layout)))
-
-    def refined(option: Option) -> Option:
-        layout, ranks = option.layout, followed_ranks(option.layout)
-        known = not live and ranks == list(option.bills)
-        return option if known else Option(layout, bills(live, costs, work, layout, ranks))
-
-    sketches = [sketch(None)]
-    for strategy in dict.fromkeys(candidates(network, size, search.samples)):
-        with suppress(ValueError):  # some layer cannot be split in this way
-            sketches.append(sketch(strategy))
     # The shortlist has the quickest, and all that the formula's own mixes use.
-    sketches.sort(key=lambda option: option.seconds)
-    quickest = [option for option in sketches[:SHORTLIST] if option.seconds <= 3 * sketches[0].seconds]
-    shortlist = dict.fromkeys(itertools.chain(quickest, *search.paths(sketches, limit)))
+    mixed = dict.fromkeys(itertools.chain(_quickest(plain), *search.paths(plain, limit)))
+    shortlist = [*mixed, *[option for option in _quickest(sketcher.fitting) if option not in mixed]]
     if not all(affordable(option.seconds, option.bills[0].memory.total) for option in shortlist):
         live = None  # so that timed kernels do not compete with the formula's
-    options = list(map(refined, shortlist))
-    plain = {option.layout.default: predicted(size, option.bills) for option in options}
+    options = [_refined(live, costs, option) for option in shortlist]
 
-    tried = [(search.strategies([o] * len(search.blocks)), plain[o.layout.default], 1.0) for o in options]
-    for path in search.paths(options, limit):
+    tried = [(search.strategies([option] * len(search.blocks)), option.trace, 1.0) for option in options]
+    for path in search.paths(options[: len(mixed)], limit):
         strategies = search.strategies(path)
-        if all(strategies != known for known, *_ in tried):
-            mixed = estimate(live, costs, work, Layout(network, size, None, strategies))
-            tried.append((strategies, mixed, 1 / MARGIN))
-            if mixed.peak_memory <= limit:
+        if all(strategies != known for known, *_ in tried[: len(mixed)] + tried[len(options) :]):
+            layout = Layout.of(work.network, size, strategies, work.options.micro_batches)
+            tried.append((strategies, estimate(live, costs, work, layout), 1 / MARGIN))
+            if tried[-1][1].peak_memory <= limit:
                 break
-    least = min(trace.peak_memory for _, trace, _ in tried)
-    require(least <= limit, f"no strategy fits in {limit:,.0f} bytes on {size} ranks; the least is {least:,}")
-    fitting = [each for each in tried if each[1].peak_memory <= limit]
-    strategies, prediction, _ = min(fitting, key=lambda each: each[1].seconds * each[2])
-    return Choice(strategies, prediction, dict(sorted(plain.items(), key=lambda item: item[1].seconds)))
+    traces = [*[option.trace for option in sketcher.known.values()], *[trace for _, trace, _ in tried]]
+    least = min(trace.peak_memory for trace in traces)
+    tried = [each for each in tried if each[1].peak_memory <= limit]
+    require(tried, f"no strategy fits in {limit:,.0f} bytes on {size} ranks; the least is {least:,}")
+    strategies, prediction, _ = min(tried, key=lambda each: each[1].seconds * each[2])
+    alternatives: dict[ParallelStrategy, Trace] = {}
+    for option in sorted(options, key=lambda option: option.seconds):
+        alternatives.setdefault(option.layout.default, option.trace)
+    return Choice(strategies, prediction, alternatives)
 
 
-class Search:
-    """A block is a layer with a kernel or matrix, and those after it. It is split as one, to stay fused."""
+def _quickest(options: Iterable[Option]) -> list[Option]:
+    ranked = sorted(options, key=lambda option: option.seconds)
+    return [option for option in ranked[:SHORTLIST] if option.seconds <= 3 * ranked[0].seconds]
 
-    def __init__(self, costs: CostModel, work: Workload) -> None:
-        self.costs, network = costs, work.network
-        request = work.request
-        needed = ancestry([*request.results, *request.loss_layers(network)])
-        lowered = lower_request(network, request._replace(results=tuple(needed)), work.shapes)
-        self.shapes = {network.name(layer): y.shape for layer, y in lowered.results.items()}
-        self.network, self.passes = network, 2 if request.seeds else 1
-        self.samples = max([1, *[shape[0] for shape in work.shapes.values()]])
-        self._move = cache(self._move_price)
-        self.blocks: list[list[str]] = []
-        self.place: dict[str, int] = {}
-        for name, layer in network.layers.items():
-            if not isinstance(layer, Input):  # which is split as its reader wants
-                before = [self.place[p] for p in map(network.name, layer.parents) if p in self.place]
-                if not before or any(len(weight.shape) > 1 for weight in layer.weights.values()):
-                    self.blocks.append([])
-                    before = [len(self.blocks) - 1]
-                self.place[name] = max(before)
-                self.blocks[max(before)].append(name)
 
-    def strategies(self, path: list[Option]) -> Strategies:
-        """A layer that has a strategy of its own keeps it."""
-        grids, layers = path[0].layout.grids, self.network.layers
-        free = [name for name in self.place if name in grids and not layers[name].parallel_strategy]
-        return {name: path[self.place[name]].strategy(name) for name in free}
+def _refined(live: Communicator | None, costs: CostModel, option: Option) -> Option:
+    layout, ranks = option.layout, followed_ranks(option.layout)
+    known = not live and ranks == list(option.bills)
+    return option if known else replace(option, bills=bills(live, costs, option.work, layout, ranks))
 
-    def paths(self, options: list[Option], limit: float) -> Iterator[list[Option]]:
-        """The quickest mix. With a limit, ever smaller ones follow."""
-        yield self._shortest(options, 0)
-        if limit < inf:
-            seconds = min(option.seconds for option in options)
-            yield from (self._shortest(options, seconds / limit * 2.0**k) for k in range(-6, 12))
 
-    def _shortest(self, options: list[Option], per_byte: float) -> list[Option]:
-        """Viterbi's algorithm. It is exact for a chain; a skip is priced on the paths that survive."""
-        best: list[tuple[float, list[Option]]] = [(0, [])]
-        for block in self.blocks:
-            extended = []
-            for option in options:
-                ways = [(cost + self._shuffles(path, option, block), path) for cost, path in best]
-                cost, path = min(ways, key=lambda way: way[0])
-                extended.append((cost + option.price(block, per_byte), [*path, option]))
-            best = extended
-        return min(best, key=lambda way: way[0])[1]
+class Sketcher:
+    """Prices strategies by formula, on a few typical ranks."""
 
-    def _shuffles(self, path: list[Option], option: Option, block: list[str]) -> float:
-        """What it adds to a block's price if the earlier blocks follow ``path`` rather than ``option``."""
-        seconds, grids = 0.0, option.layout.grids
-        for name in block:
-            for parent in map(self.network.name, self.network.layers[name].parents):
-                if (
-                    self.place.get(parent, inf) < len(path)
-                    and name in grids
-                    and parent in grids
-                    and name in self.shapes
-                ):
-                    other, shape = path[self.place[parent]].layout.grids[parent], self.shapes[parent]
-                    seconds += self._move(other, grids[name], shape) - self._move(
-                        grids[parent], grids[name], shape
-                    )
-        return self.passes * seconds
+    def __init__(self, costs: CostModel, work: Workload, size: int, samples: int, limit: float) -> None:
+        self.costs, self.work, self.size, self.samples, self.limit = costs, work, size, samples, limit
+        #: All that have been priced, by strategy and ``MemoryOptions``.
+        self.known: dict[Any, Option] = {}
 
-    def _move_price(self, source: Grid, target: Grid, shape: Shape) -> float:
-        """A rough price, from the first rank's boxes. The mix that wins is priced in full afterwards."""
-        if source == target:
-            return 0
-        had, wanted = (grid.activation(shape).boxes[grid.ranks[0]] for grid in (source, target))
-        most, kept = max(volume(had), volume(wanted)), volume(intersect(had, wanted))
-        itemsize, peers = self.network.dtype.itemsize, most // max(kept, 1) - 1
-        return self.costs.transfer(peers, itemsize * (most - kept), True) + self.costs.kernel(
-            0, 4 * itemsize * most
-        )
+    def sketch(self, strategy: ParallelStrategy, **options: Any) -> Option:
+        work = replace(self.work, options=self.work.options._replace(**options))
+        if (key := (strategy, work.options)) not in self.known:
+            layout = Layout(work.network, self.size, strategy, micro_batches=work.options.micro_batches)
+            found = bills(None, self.costs, work, layout, typical_ranks(layout))
+            self.known[key] = Option(layout, work, found)
+        return self.known[key]
+
+    def each(self, strategies: Iterable[ParallelStrategy]) -> Iterator[Option]:
+        """A pipeline gets its first count of micro-batches."""
+        for strategy in strategies:
+            with suppress(ValueError):  # some layer cannot be split in this way
+                yield self.sketch(strategy, micro_batches=self._counts(strategy)[0])
+
+    @property
+    def fitting(self) -> list[Option]:
+        return [option for option in self.known.values() if option.trace.peak_memory <= self.limit]
+
+    def shrink(self, start: Option) -> None:
+        """Add ZeRO, micro-batches and recomputation until it fits, or something quicker is known to."""
+        strategy = replace(start.layout.default, zero_stage=0)
+        for option in self.each([strategy, *with_zero(strategy)]):
+            if option in self.fitting:
+                return
+            for recompute in (self.work.options.recompute, True) if self.work.request.seeds else ():
+                if self._is_hopeful(option):
+                    options = {"micro_batches": option.layout.micro_batches, "recompute": recompute}
+                    self._more_micro_batches(self.sketch(option.layout.default, **options))
+
+    def leanest(self, start: Option) -> None:
+        """With all of those at their utmost."""
+        strategy = replace(start.layout.default, zero_stage=3)
+        for count in start.layout.micro_batches, self._counts(strategy)[-1]:
+            with suppress(ValueError):
+                self.sketch(strategy, micro_batches=count, recompute=True)
+
+    def _more_micro_batches(self, option: Option) -> None:
+        strategy, recompute = option.layout.default, option.work.options.recompute
+        counts = self._counts(strategy)
+        with suppress(ValueError):  # the samples interact, as in a batch norm
+            while self._is_hopeful(option) and option.layout.micro_batches < counts[-1]:
+                # At best, the arena shrinks in proportion.
+                shares = [
+                    own.arena / (self.limit - own.total + own.arena) for own in option.trace.memory.values()
+                ]
+                count = next(
+                    (n for n in counts if n >= max(shares) * option.layout.micro_batches), counts[-1]
+                )
+                option = self.sketch(strategy, micro_batches=count, recompute=recompute)
+
+    def _is_hopeful(self, option: Option) -> bool:
+        """Whether it is too large only by its arena, and quicker than all that fit."""
+        rest = max(own.total - own.arena for own in option.trace.memory.values())
+        quicker = all(option.seconds < other.seconds for other in self.fitting)
+        return quicker and rest < self.limit < option.trace.peak_memory
+
+    def _counts(self, strategy: ParallelStrategy) -> list[int]:
+        return micro_batch_counts(strategy, self.size, self.samples, self.work.options)

@@ -13,8 +13,8 @@ from ..collectives import Gathering
 from ..gradients import Reducing
 from ..kernels import Borders, Messages, Starting, Waiting
 from ..layout import Layout
+from ..machine import CostModel
 from ..sharding import START, WAIT
-from .machine import CostModel
 from .rehearse import Silence, rehearse
 from .trace import COMMUNICATE, COMPUTE, Event, InputBoxes, Memory, Trace
 from .workload import (
@@ -143,7 +143,10 @@ def _formula(costs: CostModel, work: Workload, engine: Engine, schedule: Schedul
     inputs = sum(schedule.slots[x].spec.nbytes for x in schedule.graph.inputs.values())
     trained = sum(engine.state.store.specs[key].nbytes for key in schedule.trainable)
     _, moments = copies(work.request, work.optimizer)
-    steps = [costs.kernel(flops(schedule, step), touched(step)) for step in schedule.steps]
+    # A step that touches nothing, as another stage's does, makes no call.
+    steps = [
+        costs.kernel(flops(schedule, x), nbytes) if (nbytes := touched(x)) else 0 for x in schedule.steps
+    ]
     return [costs.kernel(0, 2 * inputs), *steps, costs.kernel(0, (3 + 2 * moments) * trained)]
 
 
@@ -175,14 +178,17 @@ def _itemize(
 
     def communicate(step: Step, event: Event) -> None:
         for moved in messages(step, engine.placement.rank):
-            add(_item(costs, event, moved), moved.keys)
+            if moved.sent or moved.received:
+                add(_item(costs, event, moved), moved.keys)
             for key in moved.keys if not is_backward(step) else ():  # the room for what arrives
                 bill.nbytes[owners[key]] += moved.reduced * specs[key].nbytes // (nbytes(moved.keys) or 1)
 
     add(poll(FORWARD, "agree"))
     add(Item(Event(COMPUTE, FORWARD, "", "load", live=live[0]), seconds[0]))
     for step, own, alive in zip(schedule.steps, seconds[1:], live):
-        add(Item(event := event_of(step, alive), own))
+        event = event_of(step, alive)
+        if own:
+            add(Item(event, own))
         communicate(step, event)
     if work.request.seeds:
         add(poll(UPDATE, "loss"))

@@ -33,6 +33,7 @@ class Event(NamedTuple):
     live: int = 0
     bytes_to: Mapping[int, int] = {}
     messages: int = 0
+    micro_batch: int | None = None
 
 
 class Memory(NamedTuple):

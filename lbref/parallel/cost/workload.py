@@ -82,19 +82,23 @@ def is_backward(step: Step) -> bool:
 
 
 def event_of(step: Step, live: int) -> Event:
-    """A step's own work, as an event without times. An allreduce serves many layers, and belongs to none."""
+    """A step's own work, as an event without times."""
+    kind, layer, label = _work(step)
+    return Event(kind, step.phase, layer, label, live=live, micro_batch=step.micro_batch)
+
+
+def _work(step: Step) -> tuple[str, str, str]:
+    """Its kind, layer and label. An allreduce serves many layers, and belongs to none."""
     kernel = step.task and step.task.kernel
     if isinstance(kernel, Reducing):
-        return Event(PACK, step.phase, "", "allreduce", live=live)
+        return PACK, "", "allreduce"
     if step.task and isinstance(kernel, Gathering):
         label = kernel.pattern(is_backward(step)) + ", start" * (kernel.op.half == START)
-        return Event(PACK, step.phase, step.task.node.layer, label, live=live)
+        return PACK, step.task.node.layer, label
     if isinstance(kernel, Exchange):
         label = f"{kernel.exchange.purpose}{'' if kernel.messages(step.phase, '') else ', start'}"
-        return Event(PACK, step.phase, step.layer, label, live=live)
-    return Event(
-        COMPUTE, step.phase, step.task.node.layer if step.task else step.layer, step.label, live=live
-    )
+        return PACK, step.layer, label
+    return COMPUTE, step.task.node.layer if step.task else step.layer, step.label
 
 
 def flops(schedule: Schedule, step: Step) -> int:

@@ -9,6 +9,7 @@ from ...layers import Layer, Network, Part, Tensor
 from ...ops.base import require
 from ...schedule import Request
 from ...schedule.compile.schedule import lower_request, typical_shapes
+from ..machine import CostModel
 
 
 def runs_of_layers(network: Network, count: int, first_layers: Sequence[str]) -> dict[Layer, int]:
@@ -56,8 +57,6 @@ def _balanced(network: Network, layers: list[Layer], count: int) -> list[int]:
 
 def _seconds(network: Network, layers: list[Layer]) -> tuple[np.ndarray, np.ndarray]:
     """For a cut before each layer: the time of all the layers up to there, and that of what crosses it."""
-    from ..cost.machine import CostModel
-
     request, costs = Request((*network.outputs, *network.loss_layers), training=True), CostModel()
     graph = lower_request(network, request, typical_shapes(network, request))
     position = {network.name(layer): i for i, layer in enumerate(layers)}

@@ -10,6 +10,7 @@ from ... import ops
 from ...backend import Backend, Spec
 from ...layers import Graph, Network, Node, Place, Tensor, lower
 from ...layers.base import fill
+from ...layers.strategy import Strategies
 from ...ops import Shape
 from .backward import backward, requiring_gradients
 from .checks import ValueChecks, has_check, late_indices
@@ -34,6 +35,13 @@ class MemoryOptions(NamedTuple):
     micro_batches: int = 1
     micro_batch_statistics: bool = False
     recompute: bool = False
+
+    def under(self, strategy: Any) -> "MemoryOptions":
+        """With those that ``choose_strategy`` chose along with ``strategy``, where these are defaults."""
+        if not isinstance(strategy, Strategies):
+            return self
+        count = self.micro_batches if self.micro_batches > 1 else strategy.micro_batches
+        return self._replace(micro_batches=count, recompute=self.recompute or strategy.recompute)
 
 
 class Target(NamedTuple):

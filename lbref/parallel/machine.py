@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...ops.base import require
-from ...ranks.cluster import Cluster
-from ...ranks.comm import Communicator
-from ...ranks.comm.algorithms import ALGORITHMS
+from ..ops.base import require
+from ..ranks.cluster import Cluster
+from ..ranks.comm import Communicator
+from ..ranks.comm.algorithms import ALGORITHMS
 
 T = TypeVar("T")
 
