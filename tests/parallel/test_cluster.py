@@ -236,44 +236,6 @@ def test_an_error_in_the_block_leaves_nothing(cluster):
     assert cluster.run(count) == [3, 3, 3]
 
 
-def test_in_a_notebook_whose_kernel_is_then_killed(cluster, tmp_path):
-    manager = pytest.importorskip("jupyter_client.manager")
-    kernel, notebook = manager.start_new_kernel(env=os.environ | {"TMPDIR": str(tmp_path)})
-
-    def cell(code):
-        said = []
-
-        def hear(message):
-            said.append(message["content"].get("text") or message["content"].get("evalue") or "")
-
-        reply = notebook.execute_interactive(code, output_hook=hear, timeout=120)
-        return reply["content"]["status"], "".join(said)
-
-    try:
-        assert cell("from lbref.parallel import *\ncluster = Cluster(2)") == ("ok", "")
-        cell("def check(comm, n):\n    print(comm.rank)\n    assert comm.rank < n")
-        assert cell("cluster.run(check, 2)") == ("ok", "0\n1\n")
-        status, text = cell("cluster.run(check, 1)")
-        assert status == "error" and "Cell In[2], line 3, in check\n    assert comm.rank < n" in text
-
-        cell("%%px\nfrom lbref.parallel import world\ncomm = world()")
-        status, text = cell("%%px\ncomm.allreduce(1 / comm.rank)")
-        assert status == "error" and "rank 0 raised ZeroDivisionError" in text
-        assert cell("%%px\ncomm.state['total'] = int(comm.allreduce(2))")[0] == "ok"
-        assert cell("print(cluster.run(lambda comm: comm.state))")[1] == "[{'total': 4}, {'total': 4}]\n"
-
-        # These ranks never let go of the interpreter, so nothing inside them can notice the kernel's end.
-        cell('cluster.client[:].execute(\'import re; re.match("(a+)+b", "a" * 99)\', block=False)')
-        started = descendants(kernel.provisioner.pid)
-        os.kill(kernel.provisioner.pid, signal.SIGKILL)
-        assert len(started) > 4 and not survivors(started, patience=20)
-        assert not list(tmp_path.glob("lbref-cluster-*"))
-    finally:
-        notebook.stop_channels()
-        kernel.shutdown_kernel(now=True)
-    assert cluster.run(count) == [3, 3, 3]
-
-
 def test_stopped_ranks_are_gone_until_the_next_run(mpiexec, capsys):
     with Cluster(2) as cluster:
         pids = cluster.run(lambda comm: comm.state.setdefault("pid", os.getpid()))

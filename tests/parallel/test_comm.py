@@ -196,6 +196,23 @@ def test_a_long_message_touches_nothing_beyond_its_receiver(run):
         run(overrun)
 
 
+@pytest.mark.slow
+def test_messages_of_over_2_gib(mpiexec):
+    def talk(comm):
+        x = np.zeros(2**31 + 24, "u1")  # untouched pages cost nothing
+        x[[0, 2**31 - 1, -1]] = 7 * comm.rank
+        pieces = [(1 - comm.rank, x)]
+        comm.plan_exchange(pieces * comm.rank, pieces * (1 - comm.rank)).start().wait()
+        planned = x[[0, 1, 2**31 - 1, -1]].tolist()
+        if comm.rank:
+            return comm.send(x, 0)
+        del x, pieces
+        return planned, comm.recv(1)[[0, 1, 2**31 - 1, -1]].tolist()
+
+    with Cluster(2) as cluster:
+        assert cluster.run(talk, timeout=200)[0] == ([7, 0, 7, 7],) * 2
+
+
 def test_a_late_rank_among_many_costs_one_report_each(monkeypatch):
     letters, post = [], ThreadTransport.post
     monkeypatch.setattr(ThreadTransport, "post", lambda *message: letters.append(1) or post(*message))

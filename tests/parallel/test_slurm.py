@@ -1,7 +1,9 @@
-"""Slurm jobs, against stand-ins for sbatch, srun and scancel that run the real script on this machine."""
+"""Slurm jobs, against stand-ins for sbatch, srun and scancel that run the real script on this machine.
+
+`tests/sites/slurm.py` has the tests on a real Slurm.
+"""
 
 import os
-import shlex
 import subprocess
 import sys
 import time
@@ -9,7 +11,7 @@ import time
 import pytest
 
 from lbref.parallel import Cluster
-from lbref.ranks.cluster.slurm import batch_script
+from lbref.ranks.cluster.slurm import environment, flags
 
 HOSTILE = "a b'; touch pwned; $(touch pwned) {1/0} \"#"
 
@@ -20,9 +22,9 @@ def commands(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/bash\ncd {tmp_path}\n{body}\n")
         (tmp_path / name).chmod(0o700)
 
-    install(
-        "sbatch", 'cp "$1" script; bash "$1" >"$(dirname "$1")/output" 2>&1 & echo "Submitted batch job $!"'
-    )
+    run = 'bash "${!#}" >"$(dirname "${!#}")/output" 2>&1 & echo $!'
+    install("sbatch", f'printf "%s\\n" "$@" > arguments; {run}')
+    install("squeue", "echo RUNNING")
     install("scancel", 'echo "$1" > cancelled; test -f srun.pid && kill "$(cat srun.pid)"')
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     (home := tmp_path / "my home").mkdir()
@@ -31,14 +33,13 @@ def commands(tmp_path, monkeypatch):
 
 
 def test_a_job_runs_encrypted_and_is_cancelled(commands, mpiexec, tmp_path):
-    commands("srun", f'echo $$ > srun.pid; shift; exec {mpiexec[0].removesuffix(".gforker")} -n 2 "$@"')
+    commands("srun", f'echo $$ > srun.pid; shift 2; exec {mpiexec[0].removesuffix(".gforker")} -n 2 "$@"')
     options = {"job_name": HOSTILE, "time": 30, "exclusive": True}
     with Cluster(2, slurm=options, setup="export SITE=loaded", ip="127.0.0.1") as cluster:
         assert cluster.client.curve_serverkey
         assert cluster.run(lambda comm: (comm.allreduce(1), os.environ["SITE"])) == [(2, "loaded")] * 2
-    lines = (tmp_path / "script").read_text().splitlines()
-    directives = [shlex.split(line[8:]) for line in lines if line.startswith("#SBATCH")]
-    assert directives[:4] == [[f"--job-name={HOSTILE}"], ["--time=30"], ["--exclusive"], ["--ntasks=2"]]
+    arguments = (tmp_path / "arguments").read_text().splitlines()
+    assert arguments[:5] == [f"--job-name={HOSTILE}", "--time=30", "--exclusive", "--parsable", "--ntasks=2"]
     assert (tmp_path / "cancelled").exists() and not (tmp_path / "pwned").exists()
 
 
@@ -51,7 +52,7 @@ def test_a_refused_or_failed_job_says_why(commands):
 
 
 def test_a_queued_job_is_cancelled_when_the_kernel_is_killed(commands, tmp_path):
-    commands("sbatch", "echo Submitted batch job 42")
+    commands("sbatch", "echo 42")
     program = """
 import os, lbref.ranks.cluster.launch as launch
 launch.Launch.wait_for = lambda *_: os.kill(os.getpid(), 9)
@@ -64,7 +65,19 @@ launch.Launch(launch.Settings(2, slurm={}, ip="127.0.0.1")).start()
     assert cancelled.read_text() == "42\n"
 
 
-@pytest.mark.parametrize("options", [{"partition": "a\nrm x"}, {"comment": "a\\"}, {"a b": 1}, {"ntasks": 9}])
-def test_options_that_could_escape_their_line_are_refused(options, tmp_path):
+@pytest.mark.parametrize("options", [{"partition": "a\nrm x"}, {"wait": True}, {"a b": 1}, {"ntasks": 9}])
+def test_options_that_would_break_the_job_are_refused(options):
     with pytest.raises(ValueError, match="slurm: "):
-        batch_script(2, options, [], {}, ["true"], tmp_path / "output")
+        flags(options)
+
+
+def test_a_notebooks_own_job_stays_out_of_its_clusters(monkeypatch):
+    def kept(same_allocation):
+        return {name for name in environment(same_allocation) if name.startswith(("SLURM_", "SRUN_"))}
+
+    variables = {"SLURM_CONF", "SLURM_CPU_BIND", "SLURM_MEM_PER_NODE", "SRUN_CPUS_PER_TASK"}
+    monkeypatch.setattr(os, "environ", dict.fromkeys(variables, "1"))
+    assert kept(False) == variables  # outside a job, they are the user's own choices
+    os.environ["SLURM_JOB_ID"] = "7"
+    assert kept(False) == {"SLURM_CONF"}
+    assert kept(True) == variables - {"SLURM_CPU_BIND"} | {"SLURM_JOB_ID"}

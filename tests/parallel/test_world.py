@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from lbref.ranks.cluster.launch import LOCAL_MPI
+
 FAKE_CUPY = '''
 """Arrays that refuse to be read as host memory, and a record of the calls made."""
 from types import SimpleNamespace as Space
@@ -44,7 +46,7 @@ def launch(mpiexec, tmp_path):
         environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
         command = [mpiexec[0].removesuffix(".gforker"), "-n", "3", sys.executable, script]
         return subprocess.run(
-            command, env=environment | variables, capture_output=True, text=True, timeout=60
+            command, env=LOCAL_MPI | environment | variables, capture_output=True, text=True, timeout=60
         )
 
     return launch
@@ -68,9 +70,16 @@ def test_ranks_share_cores_and_exchange_device_arrays(launch, tmp_path, aware, c
         share = max(1, len(os.sched_getaffinity(0)) // 3)
         assert {{pool["num_threads"] for pool in threadpoolctl.threadpool_info()}} == {{share}}
         host = numpy.arange(7.0) * comm.rank
-        comm.plan_allreduce(cupy.ndarray(host)).start().wait()
-        assert (host == 3 * numpy.arange(7)).all()
+        for algorithm in "native", "direct":
+            comm.using(algorithm).plan_allreduce(cupy.ndarray(host)).start().wait()
+        assert (host == 9 * numpy.arange(7)).all()
         assert rank_on_node() == comm.rank and sorted(set(cupy.calls)) == {calls}
     """
     done = launch(body, LBREF_CUDA_AWARE_MPI=aware)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_world_smaller_than_its_launch_is_an_error(mpiexec):
+    command, srun = [sys.executable, "-c", "import lbref; lbref.world()"], {"SLURM_STEP_NUM_TASKS": "4"}
+    done = subprocess.run(command, env=os.environ | srun, capture_output=True, text=True, timeout=60)
+    assert done.returncode and "4 ranks were launched, but this one is in a world of 1" in done.stderr

@@ -4,6 +4,7 @@ import shlex
 import signal
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any, Self, TypeVar
 from ..comm.errors import RankError, blame, ipython_shell, name_cells, name_ranks, whereabouts
 from ..comm.simulation import GRACE, check_size
 from . import shipping
-from .engine import identify
-from .launch import Launch, Settings
+from .engine import identify, run_cell
+from .launch import SILENCE, Launch, Settings
 from .run import Run
 
 T = TypeVar("T")
@@ -60,8 +61,9 @@ class Cluster:
         self._settings: Settings | None = Settings(
             int(size), threads, ip, mpiexec, slurm, setup, start_timeout
         )
-        self._closed = False
+        self.closed = False
         self._start(self._settings)
+        self._take_px()
 
     @classmethod
     def attach(cls, client: Any = None, **options: Any) -> Self:
@@ -72,8 +74,8 @@ class Cluster:
         import ipyparallel
 
         self = cls.__new__(cls)
-        self._settings, self._launch, self._closed = None, None, False
-        if isinstance(client, ipyparallel.Client):
+        self._settings, self._launch, self.closed = None, None, False
+        if borrowed := isinstance(client, ipyparallel.Client):
             self._release = weakref.finalize(self, lambda: None)
         else:
             client = ipyparallel.Client(str(client) if isinstance(client, Path) else client, **options)
@@ -81,6 +83,8 @@ class Cluster:
         if not client.ids:
             raise RuntimeError("that cluster has no engines yet")
         self._meet(client, lambda reply: reply.wait(60))
+        if not borrowed:
+            self._take_px()
         return self
 
     def _start(self, settings: Settings) -> None:
@@ -92,23 +96,29 @@ class Cluster:
         except BaseException:
             self._release()
             raise
-        if ipython_shell():
-            self._client.activate()  # %%px follows the newest cluster
+
+    def _take_px(self) -> None:
+        if shell := ipython_shell():
+            from . import magic
+
+            magic.activate(self, shell)
 
     def _meet(self, client: Any, wait: Callable[[Any], object]) -> None:
         """Find out which engine is which rank."""
         engines = list(client.ids)
         for _ in range(20):  # what an engine prints is dropped until its output channel is up
             wait(reply := client[engines].apply_async(identify))
-            places = reply.get(0)
+            answers = reply.get(0)
             if reply.wait_for_output(0.25):
                 break
+        places = [(rank, size) for rank, size, _ in answers]
         if sorted(places) != [(rank, len(engines)) for rank in range(len(engines))]:
             raise RuntimeError(
                 f"the {len(engines)} engines are not one MPI world: their (rank, size) are {places}. "
                 "Start them together, with ipyparallel's engines='mpi'."
             )
         self._client, self._epoch = client, 0
+        self._hosts = [host for _, _, host in sorted(answers)]
         self._engines = [engine for _, engine in sorted(zip(places, engines))]
 
     @property
@@ -118,7 +128,7 @@ class Cluster:
     @property
     def client(self) -> Any:
         """The `ipyparallel.Client`. New ranks, after one has died, come with a new client."""
-        if self._closed:
+        if self.closed:
             raise RuntimeError("this cluster is closed")
         if self._broken() or not self._release.alive:
             if self._settings is None:
@@ -141,8 +151,18 @@ class Cluster:
         Prints appear in rank order. If a rank raises or dies, or `timeout` seconds pass, the others are
         stopped and RankError is raised. There is no time limit unless one is given.
         """
-        parcel = shipping.pack_call(function, args, kwargs)
-        run = Run(self.client, self._engines, parcel, self._epoch)
+        try:
+            return self._run(shipping.pack_call(function, args, kwargs), timeout, function is run_cell)
+        except BaseException as error:
+            # A notebook keeps tracebacks. Their frames must not keep a cluster alive that it has dropped.
+            traceback.clear_frames(error.__traceback__)
+            del self, function, args, kwargs
+            if isinstance(error, RankError | KeyboardInterrupt):
+                raise error.with_traceback(None) from None
+            raise
+
+    def _run(self, parcel: bytes, timeout: float | None, labelled: bool) -> list[Any]:
+        run = Run(self.client, self._engines, parcel, self._epoch, labelled)
         try:
             run.wait(timeout, lambda: run.failures or run.lost or self._broken())
             timed_out = bool(run.running) and not (run.failures or run.lost or self._broken())
@@ -151,7 +171,7 @@ class Cluster:
         except KeyboardInterrupt as interrupt:
             self._halt(run)
             interrupt.add_note(name_cells(str(self._conclude(run, "the run was interrupted") or "")))
-            raise interrupt.with_traceback(None) from None
+            raise
         self._halt(run)
         if error := self._conclude(run, f"the run timed out after {timeout} s" if timed_out else ""):
             raise error
@@ -178,10 +198,7 @@ class Cluster:
                 STATE_LOST if self._launch else "Restart the attached cluster's engines: comm.state is lost."
             )
             if self._broken() or run.lost:
-                lost = [f"rank {rank} died: {why}" for rank, why in run.lost.items()]
-                death = RankError("\n".join([*lost, note]), run.lost)
-                if self._launch and self._launch.broken():
-                    death = self._launch.post_mortem(note)
+                death = self._post_mortem(run, note)
                 self._release()
                 if not any(not f.knock_on and not f.interrupted for f in run.failures.values()):
                     return death
@@ -196,6 +213,22 @@ class Cluster:
             return RankError("\n\n".join(filter(None, [reason, whereabouts(stacks), note])), sorted(stacks))
         return blame(run.failures, note) if run.failures else None
 
+    def _post_mortem(self, run: Run, note: str) -> RankError:
+        deadline = time.monotonic() + 1  # ipyparallel may learn of a death before the rank's keeper does
+        while self._launch and time.monotonic() < deadline:
+            if self._launch.broken():
+                return self._launch.post_mortem(note)
+            time.sleep(0.05)
+        gone = [rank for rank, engine in enumerate(self._engines) if engine not in self._client.ids]
+        why = (
+            f"no heartbeat for {SILENCE} s, so that host or its network is down"
+            if self._launch
+            else "it died"
+        )
+        lost = run.lost | dict.fromkeys(gone, why)
+        lines = [f"rank {rank} on {self._hosts[rank]} was lost: {lost[rank]}" for rank in sorted(lost)]
+        return RankError("\n".join([*lines, note]), sorted(lost))
+
     def stop(self) -> None:
         """Stop the ranks for now: `comm.state` is lost, and the next run starts new ones."""
         if self._launch is None:
@@ -204,7 +237,7 @@ class Cluster:
 
     def close(self) -> None:
         """Stop the ranks. This also happens when the cluster is dropped, or this process ends in any way."""
-        self._closed = True
+        self.closed = True
         self._release()
 
     def __enter__(self) -> Self:
@@ -217,4 +250,4 @@ class Cluster:
         raise TypeError("a rank function cannot use the cluster itself: it has `comm`")
 
     def __repr__(self) -> str:
-        return f"<Cluster of {self.size} ranks{', closed' * self._closed}>"
+        return f"<Cluster of {self.size} ranks{', closed' * self.closed}>"

@@ -1,17 +1,18 @@
 """The code that runs on the engines. `main` takes `FOLDER SIZE [ipengine's options]`."""
 
+import ast
 import faulthandler
+import linecache
 import os
 import signal
+import socket
 import sys
-import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..comm import world
-from ..comm.errors import Failure
+from ..comm import Communicator, world
+from ..comm.errors import Failure, ipython_shell
+from ..comm.process import check_launch
 from . import shipping
 
 
@@ -24,8 +25,28 @@ class Outcome:
     next_epoch: int
 
 
-def identify() -> tuple[int, int]:
-    return world().rank, world().size
+def identify() -> tuple[int, int, str]:
+    return world().rank, world().size, socket.gethostname()
+
+
+def run_cell(comm: Communicator, cell: str, name: str) -> None:
+    """Run a `%%px` cell among the engine's variables, and show its last value."""
+    from IPython.display import display
+
+    shell = ipython_shell()
+    source = shell.transform_cell(cell)
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    code = compile(source, name, "exec", ast.PyCF_ONLY_AST)
+    last = (
+        code.body[-1] if code.body and not shell.displayhook.semicolon_at_end_of_expression(source) else None
+    )
+    if isinstance(last, ast.Expr):
+        code.body.pop()
+    exec(compile(code, name, "exec"), shell.user_ns)
+    if isinstance(last, ast.Expr):
+        value = eval(compile(ast.Expression(last.value), name, "eval"), shell.user_ns)
+        if value is not None:
+            display(value)
 
 
 def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str) -> Outcome:
@@ -45,36 +66,30 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
         signal.signal(signal.SIGINT, interrupt)  # the engine puts its own handler back after each request
         endpoint.begin(name, epoch)
         endpoint.link(comm.members, "to begin")  # after a failure, which spares the first collective a wait
-        comm.traffic.reset()
         sys.path += [path for path in paths if path not in sys.path]
         if Path(folder).is_dir():
             os.chdir(folder)
         function, args, kwargs = shipping.unpack(parcel)
+        if function is not run_cell:  # cells are parts of one program, whose traffic and requests carry on
+            comm.traffic.reset()
         result = shipping.pack(function(comm, *args, **kwargs))
-        endpoint.finish()
+        endpoint.finish(requests_too=function is not run_cell)
         running = False
     except BaseException as error:
         running = False
         failure = Failure.of(error)
         endpoint.fail(error)
+    ipython_shell().events.trigger("post_execute")  # which shows pyplot's figures, as after a cell
     return Outcome(result, failure, endpoint.epoch + bool(endpoint.failures))
 
 
 def main() -> None:
     folder, size, options = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
-    # No front end can reach an engine's debugger, and loading it takes a sixth of the start-up.
-    sys.modules["debugpy.server"] = None  # type: ignore[assignment]
     import psutil
     from ipyparallel.engine.app import IPEngine
-    from ipyparallel.engine.kernel import IPythonParallelKernel
     from mpi4py import MPI
 
-    if MPI.COMM_WORLD.size != size:
-        library = " ".join(MPI.Get_library_version().splitlines()[0].split())
-        sys.exit(
-            f"asked for {size} ranks, but this one is in a world of {MPI.COMM_WORLD.size}: "
-            f"the launcher must belong to the MPI library that mpi4py loads ({library})"
-        )
+    check_launch(MPI, size)
     # MPICH removes its shared memory only on a clean exit. Once all have mapped it, the name can go.
     MPI.COMM_WORLD.Barrier()
     for mapping in psutil.Process().memory_maps() if psutil.LINUX else []:
@@ -84,26 +99,6 @@ def main() -> None:
     with (folder / f"stack-{MPI.COMM_WORLD.rank}").open("w") as stack:
         faulthandler.enable(stack, all_threads=False)
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
-
-        # ipyparallel leaves signals to a second process for each engine, which doubles the start-up time.
-        def signal_request(stream: Any, ident: Any, request: Any) -> None:
-            number = request["content"]["sig"]
-            signal.pthread_kill(main_thread, getattr(signal, number) if isinstance(number, str) else number)
-            kernel = IPythonParallelKernel.instance()
-            kernel.session.send(stream, "signal_reply", {"status": "ok"}, parent=request, ident=ident)
-
-        main_thread = threading.get_ident()
-        IPythonParallelKernel.signal_request = staticmethod(signal_request)
-        IPythonParallelKernel.control_msg_types.append("signal_request")
-
-        while not (connection := folder / "engine.json").exists():  # the controller starts meanwhile
-            time.sleep(0.01)
         IPEngine.launch_instance(
-            [
-                "--mpi",
-                f"--file={connection}",
-                f"--profile-dir={folder}",
-                "--IPEngine.enable_nanny=False",
-                *options,
-            ]
+            ["--mpi", f"--file={folder}/engine.json", f"--profile-dir={folder}", *options]
         )

@@ -6,7 +6,8 @@ stuck in native code. It imports only the standard library, so that it starts in
     python keeper.py '{"command": [...], "owner": pid, "status": path, "farewell": [...], "folder": path}'
 
 Every key is optional. When the command ends, its return code goes into the file `status`, with the
-launcher's number for this rank. If the owner (by default the parent) dies, `farewell` is run and
+launcher's number for this rank. The command is stopped if that file's folder goes, which reaches
+a host that the launcher has lost. If the owner (by default the parent) dies, `farewell` is run and
 `folder` removed.
 """
 
@@ -44,7 +45,10 @@ def keep(orders: dict[str, Any]) -> None:
     try:
         # An MPI launcher speaks to its ranks through inherited descriptors.
         child = subprocess.Popen(orders["command"], close_fds=False) if "command" in orders else None
-        while not stop and os.getppid() == owner and (child is None or child.poll() is None):
+        home = Path(orders.get("status", "/")).parent
+        while (
+            not stop and os.getppid() == owner and home.exists() and (child is None or child.poll() is None)
+        ):
             time.sleep(0.1)
         if "status" in orders and child:
             rank = next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), "0")

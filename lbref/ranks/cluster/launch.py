@@ -23,6 +23,8 @@ from . import keeper, slurm
 
 T = TypeVar("T")
 
+SILENCE = 30  # seconds without a heartbeat, after which a host counts as lost
+
 # On one machine. MPI libraries ignore each other's variables, and the user's own values come first.
 LOCAL_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -60,14 +62,18 @@ class Settings:
     def loopback(self) -> bool:
         return ipaddress.IPv4Address(self.address).is_loopback
 
+    @property
+    def local(self) -> bool:
+        return self.slurm is None and self.loopback
+
     def controller_options(self) -> list[str]:
         # An engine joins on its first heartbeat, so a quick one is a quick start. Keepers report deaths;
-        # missed beats matter only under Slurm, where a whole node can vanish.
-        period, misses = (100, 10**9) if self.slurm is None else (500, 120)
+        # missed beats matter only across hosts, where a whole one can vanish.
+        period, misses = (100, 10**9) if self.local else (500, 2 * SILENCE)
         return [
             f"--ip={self.address}",
             *([f"--location={self.address}"] if self.address != "0.0.0.0" else []),
-            f"--IPController.enable_curve={self.slurm is not None or not self.loopback}",
+            f"--IPController.enable_curve={not self.local}",
             f"--HeartMonitor.period={period}",
             f"--HeartMonitor.max_heartmonitor_misses={misses}",
             "--IPController.registration_timeout=600",
@@ -97,7 +103,7 @@ class Launch:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.keepers: dict[str, subprocess.Popen[bytes]] = {}
-        self.job: Any = None
+        self.job: slurm.Job | None = None
         self.client: Any = None
         self.launcher = "sbatch"
         parent = None
@@ -128,20 +134,19 @@ class Launch:
         settings = self.settings
         engine = [sys.executable, "-P", "-c", "from lbref.ranks.cluster.engine import main; main()"]
         engine += [str(self.folder), str(settings.size), "--log-level=ERROR", "--IPEngine.timeout=60"]
+        engine += ["--IPEngine.wait_for_url_file=600"]  # the controller starts meanwhile
+        engine += [f"--IPEngine.max_heartbeat_misses={0 if settings.local else 2 * SILENCE}"]
         threads = settings.threads
         if settings.slurm is None:
-            engine.append("--IPEngine.max_heartbeat_misses=0")
             threads = threads or max(1, usable_cpus() // settings.size)
         variables = dict.fromkeys(THREAD_VARIABLES, str(threads)) if threads else {}
         # Engines import what this process can, lbref first of all.
         variables["PYTHONPATH"] = os.pathsep.join(search_path())
         rank = keeper.command_line(command=engine, status=self.folder / "exit")
         if settings.slurm is not None:
-            script = slurm.batch_script(
-                settings.size, settings.slurm, settings.setup, variables, rank, self.log
-            )
-            self.job = slurm.submit(script, self.folder)
-            self._keep("job", {}, farewell=[*self.job.delete_command, self.job.job_id])
+            script = slurm.batch_script(settings.setup, variables, rank, self.folder / "exit-job")
+            self.job = slurm.Job(settings.size, settings.slurm, script, self.log)
+            self._keep("job", {}, farewell=self.job.scancel)
             return
         mpiexec = list(settings.mpiexec or find_mpiexec())
         self.launcher = mpiexec[0]
@@ -151,8 +156,7 @@ class Launch:
         self._keep("launcher", variables, command=[*mpiexec, "-n", str(settings.size), *rank], gently=gently)
 
     def _keep(self, name: str, variables: dict[str, str], **orders: Any) -> None:
-        # If this process is itself a rank, or an engine, the new ones must not take its place.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI_", "PMIX_", "IPP_"))}
+        inherited = slurm.environment(same_allocation=self.settings.mpiexec is not None)
         with self.log.open("ab") as log:
             self.keepers[name] = subprocess.Popen(
                 keeper.command_line(owner=os.getpid(), **orders),
@@ -170,15 +174,15 @@ class Launch:
 
     def wait_for(self, ready: Callable[[], T | None]) -> T:
         while not (result := ready()):
-            if self.broken() or time.monotonic() > self.deadline:
-                what = "stopped" if self.broken() else "was not ready in time (see start_timeout)"
+            fate = self.job and self.job.fate()
+            if fate or self.broken() or time.monotonic() > self.deadline:
+                late = "was not ready in time (see start_timeout)"
+                what = fate or f"{self.launcher} {'stopped' if self.broken() else late}"
                 time.sleep(0.2)  # for the launcher's last words
                 output = self.output() or "(none)"
                 if "MPI_Init" in output:
                     output += "\nDoes this launcher belong to the MPI library that mpi4py loads?"
-                raise RuntimeError(
-                    f"the cluster did not start: {self.launcher} {what}. Its output:\n{output}"
-                )
+                raise RuntimeError(f"the cluster did not start: {what}. Its output:\n{output}")
             time.sleep(0.01)
         return result
 
@@ -219,7 +223,7 @@ class Launch:
             if self.client is not None:
                 self.client.close(linger=0)
             if self.job:
-                slurm.cancel(self.job)
+                self.job.cancel()
         finally:
             self._end_processes()
             shutil.rmtree(self.folder, ignore_errors=True)

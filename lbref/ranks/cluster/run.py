@@ -15,15 +15,17 @@ from .launch import search_path
 
 
 class Run:
-    """The replies and the prints of each rank, as they come."""
+    """The replies and the output of each rank, as they come. If `labelled`, prints name their rank too."""
 
-    def __init__(self, client: Any, engines: list[int], parcel: bytes, epoch: int) -> None:
-        self.client, self.engines = client, engines
+    def __init__(self, client: Any, engines: list[int], parcel: bytes, epoch: int, labelled: bool) -> None:
+        self.client, self.engines, self.labelled = client, engines, labelled
         arguments = parcel, uuid.uuid4().hex, epoch, search_path(), str(Path.cwd())
         self.replies = [client[engine].apply_async(run_rank, *arguments) for engine in engines]
         self.outcomes: dict[int, Outcome] = {}
         self.lost: dict[int, str] = {}  # ranks for which ipyparallel answered with an error of its own
-        self.shown: dict[tuple[int, str], int] = {}
+        self.printed: dict[tuple[int, str], str] = {}
+        self.displayed = [0] * len(engines)
+        self.named: set[int] = set()
 
     @property
     def running(self) -> list[int]:
@@ -47,7 +49,7 @@ class Run:
                         self.outcomes[rank] = reply
                     else:
                         self.lost[rank] = str(reply)
-            self._print(0)  # being first, rank 0 can be shown live
+            self._show(0)  # being first, rank 0 can be shown live
 
     def signal(self, number: signal.Signals) -> None:
         """Signal the ranks that still run, and let it arrive, or it might strike the next run."""
@@ -59,14 +61,26 @@ class Run:
         for rank, reply in enumerate(self.replies):
             if rank in self.outcomes:  # prints travel apart from replies, and may come later
                 reply.wait_for_output(max(deadline - time.monotonic(), 0))
-            self._print(rank)
-            if shell := ipython_shell():
-                for display in reply.metadata["outputs"]:
-                    shell.display_pub.publish(display["data"], display["metadata"])
+            self._show(rank)
 
-    def _print(self, rank: int) -> None:
+    def _show(self, rank: int) -> None:
+        output = self.replies[rank].metadata
         for name in ("stdout", "stderr"):
-            text = self.replies[rank].metadata[name]
-            if new := text[self.shown.get((rank, name), 0) :]:
+            text, old = output[name], self.printed.get((rank, name), "")
+            if text != old:
+                if self.labelled:
+                    self._name(rank)
+                # ipyparallel drops a line that a carriage return overwrites, as a progress bar does.
+                new = text[len(old) :] if text.startswith(old) else "\r" + text[old.rfind("\n") + 1 :]
                 print(new, end="", file=getattr(sys, name), flush=True)
-            self.shown[rank, name] = len(text)
+                self.printed[rank, name] = text
+        if shell := ipython_shell():
+            for display in output["outputs"][self.displayed[rank] :]:
+                self._name(rank)
+                shell.display_pub.publish(display["data"], display["metadata"])
+                self.displayed[rank] += 1
+
+    def _name(self, rank: int) -> None:
+        if rank not in self.named:
+            self.named.add(rank)
+            print(f"[rank {rank}]", flush=True)

@@ -299,11 +299,11 @@ class Endpoint:
         self.links[members] = Link(self.transport.connect(members), ("collective", str(members)))
         return self.links[members]
 
-    def finish(self) -> None:
+    def finish(self, requests_too: bool = True) -> None:
         """End a run. Waiting here for the others is what lets them see that this rank will send no more."""
         if self.rank in self.failures:
             return
-        for request in list(self.active):
+        for request in list(self.active) if requests_too else []:
             self.wait([request], f"after returning, with {request.description} unfinished")
         with suppress(DeadlockError, PeerFailed):  # the rank that is stuck raises it, from the line at fault
             self._assemble(self.everyone, "finish", "to finish, having returned")

@@ -14,6 +14,9 @@ from .errors import DeadlockError, PeerFailed, ipython_shell
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
+#: Where launchers say how many processes they started. mpiexec comes first, since it may run inside srun.
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
 _node = {"rank": 0}
 
 
@@ -30,6 +33,7 @@ def world() -> Communicator:
         raise RuntimeError("no MPI library was found: load your site's, or install lbref[mpi]") from error
     from .mpi import MPITransport
 
+    check_launch(MPI, next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1))
     node: Any = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
     cores = set().union(*node.allgather(usable_cores()))
     if node.size > 1:
@@ -42,6 +46,17 @@ def world() -> Communicator:
     elif MPI.COMM_WORLD.size > 1:
         _watch_script(endpoint, MPI.COMM_WORLD)
     return Communicator(endpoint)
+
+
+def check_launch(MPI: Any, launched: int) -> None:
+    """An MPI library that cannot speak to its launcher makes every process rank 0 of 1, and says nothing."""
+    if MPI.COMM_WORLD.size < launched:
+        library = " ".join(MPI.Get_library_version().splitlines()[0].split())
+        raise RuntimeError(
+            f"{launched} ranks were launched, but this one is in a world of {MPI.COMM_WORLD.size}: "
+            f"the launcher must belong to the MPI library that mpi4py loads ({library}). "
+            "For srun, see `srun --mpi=list`: MPICH usually needs --mpi=pmi2, and Open MPI --mpi=pmix."
+        )
 
 
 def usable_cores() -> set[int]:
@@ -69,7 +84,7 @@ def rank_on_node() -> int:
 
 
 def _watch_cells(endpoint: Endpoint, shell: Any) -> None:
-    """Under %%px, a cell that fails on one rank releases the others, and the next cell starts afresh."""
+    """For ipyparallel's own %%px: a cell that fails releases the other ranks, and the next starts afresh."""
 
     times_run: Counter[str] = Counter()
 
