@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from .layers import Bernoulli, Gaussian, Uniform
 from . import ops, pytorch_names
 from .backend import BackendUnavailable, Unsupported, get_backend
 from .layers import (

@@ -1,5 +1,6 @@
 """Layers: the description of a network, and its lowering to ops."""
 
+from .random import Bernoulli, Gaussian, Uniform
 from .ancestors import ancestry
 from .arithmetic import MatMul
 from .attention import MultiHeadAttention, ScaledDotProductAttention
@@ -139,6 +140,9 @@ from .sources import Constant, Input, WeightsLayer
 from .strategy import ParallelStrategy
 
 __all__ = [
+    "Bernoulli",
+    "Gaussian",
+    "Uniform",
     "GRU",
     "LSTM",
     "RNN",

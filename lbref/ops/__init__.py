@@ -1,5 +1,6 @@
 """The maths: arrays in, arrays out. Each op here is the definition that every fast kernel is held to."""
 
+from .random import RandomUniform
 from .activations import (
     Elu,
     Gelu,
@@ -124,6 +125,7 @@ from .transform import (
 from .updates import AdaGradUpdate, AdamUpdate, RMSpropUpdate, SGDUpdate
 
 __all__ = [
+    "RandomUniform",
     "GRU",
     "LSTM",
     "RNN",
@@ -268,5 +270,5 @@ __all__ = [
 
 #: The table of entrywise functions. Each has a layer of the same name.
 FORMULAS = tuple(
-    kind for kind in Formula.__subclasses__() if kind.__name__ in __all__ and kind is not Composite
+    kind for kind in Formula.__subclasses__() if kind.__name__ in __all__ and kind not in (Composite, Dropout)
 )

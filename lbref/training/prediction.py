@@ -38,7 +38,7 @@ def predict(engine: Engine, layers: tuple[Layer, ...], data: Any, batch_size: in
             _, execution, inputs, outputs = engine.shortcut
             arrays = data if type(data) is dict else dict.fromkeys(inputs, data)
             execution.schedule.check(arrays, engine.backend)
-            execution.prepare(engine.state.counter)
+            engine.prepare(execution, arrays)
             return dict(zip(outputs, execution.infer([arrays[name] for name in inputs])))
     request = Request(layers)
     if is_plain(data) and sample_count(arrays := engine.read(request, data)) <= batch_size:

@@ -196,7 +196,7 @@ class DroppedRemainder(ops.Tanh):
 class UnscaledDropout(ops.Dropout):
     """Backward masks, but does not divide by keep_prob."""
 
-    def backward(self, mask: Array, dy: Array) -> Any:
+    def gradients(self, dy: Array, mask: Array) -> Any:
         return dy * mask, None
 
 

@@ -129,6 +129,11 @@ SAMPLES = COMMON | {
     "formulas": formulas,
     "with_numbers": with_numbers,
     "integer_arithmetic": integer_arithmetic,
+    "random": lambda: [
+        lb.Gaussian(1, 2, hint_layer=x(None, 3), training_only=True),
+        lb.Uniform(-1, 3, (2, 3), training_only=True),
+        lb.Bernoulli(0.25, (), training_only=True),
+    ],
     "gelu": lambda: lb.Gelu(x(None, 3)),
     "free_sum": lambda: x(None, 3) + x(3, name="b"),
     "broadcast_products": lambda: [

@@ -290,6 +290,7 @@ def test_case(case, rng):
 def test_every_op_has_an_oracle():
     elsewhere = {
         "DropoutMask",
+        "RandomUniform",
         "RunningAverage",
         "SGDUpdate",
         "AdamUpdate",

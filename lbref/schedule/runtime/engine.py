@@ -11,7 +11,7 @@ from ...layers import Input, Network
 from ...ops import Array, Shape
 from ..compile.checks import ValueChecks
 from ..compile.placement import Placement
-from ..compile.request import Request, read_batch
+from ..compile.request import Request, read_batch, sample_count
 from ..compile.schedule import MemoryOptions, Schedule, Target, compile_request, compile_update, lower_request
 from .execution import Execution
 from .state import TrainingState
@@ -93,9 +93,14 @@ class Engine:
         """What runs a batch in the shared arena. Hold the state's lock until the results have been read."""
         schedule = self.checked_schedule(request, arrays, optimizer)
         execution = self._executions.find(schedule, lambda: self._bind(schedule))
-        execution.prepare(self.state.counter)
+        self.prepare(execution, arrays)
         self.uses += 1
         return execution
+
+    def prepare(self, execution: Execution, arrays: Mapping[str, Any]) -> None:
+        """In inference, random layers give each sample new numbers."""
+        fresh = execution.draws and not execution.schedule.request.training
+        execution.prepare(self.state.inference_counter(sample_count(arrays)) if fresh else self.state.counter)
 
     def execute(self, request: Request, arrays: Mapping[str, Any]) -> Execution:
         """Run it, and leave the results in the arena."""

@@ -77,6 +77,8 @@ class Execution:
         ]
         self._graphs = [graph for _, graph in schedule.micro_batches]
         self._counters = [schedule.slots[g.counter] for g in self._graphs if self._is_used(g.counter)]
+        #: Whether it has random numbers.
+        self.draws = bool(self._counters)
 
     # Binding
 

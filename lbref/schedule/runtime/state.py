@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 from weakref import ref
 
+from ...ops.random import SAMPLE
 from .store import WeightStore
 
 
@@ -46,6 +47,8 @@ class TrainingState:
     epoch_count: int = 0
     frozen: frozenset[str] = frozenset()
     optimizers: OptimizerStates = field(default_factory=OptimizerStates)
+    #: A step count, and how many samples inference has drawn random numbers for since that step.
+    drawn: tuple[int, int] = (0, 0)
     #: Held while the weights or the arena are in use, so that threads can share a model.
     lock: Any = field(default_factory=threading.RLock)
 
@@ -53,3 +56,9 @@ class TrainingState:
     def counter(self) -> tuple[int, int]:
         """What random masks are drawn from."""
         return self.seed, self.step_count
+
+    def inference_counter(self, samples: int) -> tuple[int, int]:
+        """The counter for so many more samples. Training never sees them, and each step starts afresh."""
+        step, before = self.drawn if self.drawn[0] == self.step_count else (self.step_count, 0)
+        self.drawn = step, (before + samples) % (2**63 // SAMPLE)
+        return self.seed, step + before * SAMPLE
