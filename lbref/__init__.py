@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from .layers import Bernoulli, Gaussian, Uniform
 from . import ops, pytorch_names
 from .backend import BackendUnavailable, Unsupported, get_backend
 from .layers import (
@@ -24,6 +23,7 @@ from .layers import (
     Atanh,
     BatchNormalization,
     BatchwiseReduceSum,
+    Bernoulli,
     BinaryCrossEntropy,
     Cast,
     CategoricalAccuracy,
@@ -57,6 +57,7 @@ from .layers import (
     Fmod,
     FullyConnected,
     Gather,
+    Gaussian,
     Gelu,
     GlorotNormalInitializer,
     GlorotUniformInitializer,
@@ -148,6 +149,7 @@ from .layers import (
     Tessellate,
     TopK,
     Transpose,
+    Uniform,
     UniformInitializer,
     Unpooling,
     Upsample,

@@ -108,12 +108,14 @@ class Loop:
         return [lambda: kernel(*launch)]
 
 
-def offset(index: str, sizes: Sequence[int], strides: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+def offset(
+    index: str, sizes: Sequence[int], strides: Sequence[Any], prefix: str = ""
+) -> tuple[str, dict[str, Any]]:
     """CUDA C for the offset of entry ``index`` of a view with these sizes and strides, and its variables."""
     terms = ["0"]
     variables: dict[str, Any] = {}
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
-        name = f"{index}{axis}"
+        name = f"{prefix or index}{axis}"
         terms.append(f"{index} / {name}_inner % {name}_size * {name}_stride")
         variables |= {
             f"{name}_inner": prod(sizes[axis + 1 :]),

@@ -77,19 +77,22 @@ class Total:
 
 
 class BroadcastTotal:
-    """The adjoint of broadcasting: sums a row-major tensor over the axes where ``shape`` has size 1."""
+    """The adjoint of broadcasting: sums a row-major tensor over the axes where ``shape`` has size 1.
 
-    def __init__(self, whole: Spec, shape: Shape) -> None:
+    ``entry`` is CUDA C for the function from an offset to the tensor's entry there.
+    """
+
+    def __init__(self, whole: Spec, shape: Shape, entry: str = "[&](int j) { return x[j]; }") -> None:
         kept = [axis for axis, size in enumerate(shape) if size > 1]
         summed = [axis for axis, size in enumerate(shape) if size < whole.shape[axis]]
         (of_c, c), (of_k, k) = (
             offset(index, [whole.shape[a] for a in axes], [whole.strides[a] for a in axes])
             for index, axes in (("c", kept), ("k", summed))
         )
-        self.loop, self.variables = summing("broadcast_sum", f"x[{of_c} + {of_k}]"), c | k
+        self.loop, self.variables = summing("broadcast_sum", f"({entry})({of_c} + {of_k})"), c | k
         count, terms = prod(shape), whole.size // prod(shape)
         # The term finds its own entries. This only decides which index neighbouring threads differ in.
         self.total = Total(terms, count, 1) if shape[-1] > 1 else Total(1, count, terms)
 
-    def __call__(self, gpu: Gpu, total: Any, scratch: Any, x: Any, add: bool) -> list[Call]:
-        return self.total(gpu, total, scratch, self.loop, add=add, x=x, **self.variables)
+    def __call__(self, gpu: Gpu, total: Any, scratch: Any, x: Any, add: bool, **variables: Any) -> list[Call]:
+        return self.total(gpu, total, scratch, self.loop, add=add, x=x, **variables, **self.variables)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import contains
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..ops import Array, Chain, Op, Shape
+from ..ops import Array, Chain, Formula, Op, Shape
+from ..ops.formula import is_formula
 from .adapter import ReferenceKernel
 from .kernel import Call, Kernel, Problem, Unsupported
 from .movement import MOVERS
@@ -27,7 +29,8 @@ class Twins:
         """Register a twin of one op, ``@twins.of(Relu)``, or of a ``Chain``, ``@twins.of(Sum, Relu)``.
 
         A final ``...`` stands for any number more of the last op. Subclasses of an op do not match: they
-        may define other maths. A twin is offered only the problems of its own ``precision``.
+        may define other maths. But ``Formula`` stands for every formula, since a twin traces its maths.
+        A twin is offered only the problems of its own ``precision``.
         """
 
         def register(planner: P) -> P:
@@ -39,10 +42,12 @@ class Twins:
         return register
 
     def matching(self, types: tuple[type, ...], precision: str | None = None) -> Iterator[Planner]:
-        for _, pattern, own, planner in self._by_first.get(types[0], ()):
+        families = [(kind, Formula) if is_formula(kind) else (kind,) for kind in types]
+        entries = [entry for kind in families[0] for entry in self._by_first.get(kind, ())]
+        for _, pattern, own, planner in sorted(entries, key=lambda entry: -entry[0]):
             if pattern[-1] is ...:
                 pattern = pattern[:-1] + pattern[-2:-1] * (len(types) - len(pattern) + 1)
-            if (pattern, own) == (types, precision):
+            if (len(pattern), own) == (len(types), precision) and all(map(contains, families, pattern)):
                 yield planner
 
 

@@ -1,6 +1,5 @@
 """Layers: the description of a network, and its lowering to ops."""
 
-from .random import Bernoulli, Gaussian, Uniform
 from .ancestors import ancestry
 from .arithmetic import MatMul
 from .attention import MultiHeadAttention, ScaledDotProductAttention
@@ -123,6 +122,7 @@ from .norms import (
     LocalResponseNormalization,
     RMSNorm,
 )
+from .random import Bernoulli, Gaussian, Uniform
 from .recurrent import GRU, LSTM, RNN, Recurrent
 from .reductions import BatchwiseReduceSum, CumulativeSum, MiniBatchIndex, MiniBatchSize, Reduction
 from .resampling import Pad, Resize, Take, Tessellate, Unpooling, Upsample
@@ -140,9 +140,6 @@ from .sources import Constant, Input, WeightsLayer
 from .strategy import ParallelStrategy
 
 __all__ = [
-    "Bernoulli",
-    "Gaussian",
-    "Uniform",
     "GRU",
     "LSTM",
     "RNN",
@@ -160,6 +157,7 @@ __all__ = [
     "Atanh",
     "BatchNormalization",
     "BatchwiseReduceSum",
+    "Bernoulli",
     "BinaryCrossEntropy",
     "Cast",
     "CategoricalAccuracy",
@@ -194,6 +192,7 @@ __all__ = [
     "Fmod",
     "FullyConnected",
     "Gather",
+    "Gaussian",
     "Gelu",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
@@ -292,6 +291,7 @@ __all__ = [
     "Tessellate",
     "TopK",
     "Transpose",
+    "Uniform",
     "UniformInitializer",
     "UnknownName",
     "Unpooling",

@@ -46,7 +46,10 @@ class Random(Layer):
 
 
 class Gaussian(Random):
-    """Normal numbers, with ``dims`` or those of ``hint_layer``. ``training_only`` gives ``mean`` in inference."""
+    """Normal numbers, with ``dims`` or those of ``hint_layer``.
+
+    ``training_only`` gives ``mean`` in inference.
+    """
 
     def __init__(
         self,

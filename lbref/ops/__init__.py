@@ -1,6 +1,5 @@
 """The maths: arrays in, arrays out. Each op here is the definition that every fast kernel is held to."""
 
-from .random import RandomUniform
 from .activations import (
     Elu,
     Gelu,
@@ -106,6 +105,7 @@ from .losses import (
 )
 from .normalization import BatchNormalization, CorrectVariance, Moments, Normalize, RunningAverage
 from .pooling import Pooling
+from .random import RandomUniform
 from .recurrent import GRU, LSTM, RNN
 from .reductions import BatchSum, CumulativeSum, Reduce
 from .response_norm import LocalResponseNormalization
@@ -125,7 +125,6 @@ from .transform import (
 from .updates import AdaGradUpdate, AdamUpdate, RMSpropUpdate, SGDUpdate
 
 __all__ = [
-    "RandomUniform",
     "GRU",
     "LSTM",
     "RNN",
@@ -227,6 +226,7 @@ __all__ = [
     "Pow",
     "RMSNorm",
     "RMSpropUpdate",
+    "RandomUniform",
     "Reciprocal",
     "Recurrent",
     "Reduce",
@@ -270,5 +270,7 @@ __all__ = [
 
 #: The table of entrywise functions. Each has a layer of the same name.
 FORMULAS = tuple(
-    kind for kind in Formula.__subclasses__() if kind.__name__ in __all__ and kind not in (Composite, Dropout)
+    kind
+    for kind in Formula.__subclasses__()
+    if kind.__module__.removeprefix(f"{__name__}.") in ("activations", "arithmetic", "elementary", "logic")
 )

@@ -9,7 +9,7 @@ import numpy as np
 from .axes import Signature
 from .base import Array, Range, Shape, aligned, require, require_count, require_range, require_shape, sum_to
 from .calls import CheckedOp, checked
-from .dropout import scramble
+from .random import scramble
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ class Formula(Entrywise):
             "differentiable": differentiable,
             "backward_needs": tuple(arguments_of(cls.gradients).args[2:]) if differentiable else (),
             "declare_axes": cls.declare_axes,
+            "traceable": "forward" not in own and cls.backward is Formula.backward,
         }
         for name in derived.keys() - own.keys():
             setattr(cls, name, derived[name])
@@ -125,6 +126,11 @@ class Formula(Entrywise):
 
     def output_shapes(self, *shapes: Shape) -> tuple[Shape]:
         return (broadcast_shape(*shapes),)
+
+
+def is_formula(kind: type) -> bool:
+    """Whether ``value`` and ``gradients`` define it. A subclass with another ``forward`` is no formula."""
+    return vars(kind).get("traceable", False)
 
 
 @dataclass(frozen=True)

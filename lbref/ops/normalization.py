@@ -9,6 +9,7 @@ import numpy as np
 from .axes import Signature
 from .base import Array, Shape, channel_sum, per_channel, require_shape
 from .calls import CheckedOp, checked
+from .formula import Formula
 from .scale_bias import require_channels
 
 
@@ -132,24 +133,17 @@ class RunningAverage(CheckedOp):
 
 
 @dataclass(frozen=True)
-class CorrectVariance(CheckedOp):
+class CorrectVariance(Formula):
     """max(correction * variance, floor): the variance with which LBANN normalizes."""
 
     correction: float
     floor: float
 
-    backward_needs = ()
+    def value(self, variance: Array) -> Array:
+        return np.maximum(self.correction * variance, self.floor)
 
-    @checked
-    def forward(self, variance: Array) -> tuple[Array, Array]:
-        corrected = self.correction * variance
-        return np.maximum(corrected, self.floor), corrected > self.floor
-
-    def backward(self, above_floor: Array, dy: Array) -> tuple[Array]:
-        return (np.where(above_floor, self.correction * dy, 0),)
-
-    def declare_axes(self, variance: Shape) -> str:
-        return "... -> ..."
+    def gradients(self, dy: Array, y: Array) -> Array:
+        return np.where(y > self.floor, self.correction * dy, 0)
 
 
 @dataclass(frozen=True)

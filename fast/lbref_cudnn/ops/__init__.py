@@ -2,13 +2,13 @@
 
 from . import (  # noqa: F401
     activations,
-    arithmetic,
     array_code,
     attention,
     batch_norm,
     convolution,
     dropout,
     indexing,
+    formulas,
     layer_norm,
     linear,
     losses,

@@ -1,6 +1,5 @@
-"""Activations in one pass each way."""
+"""Softmax in one pass each way. The entrywise nonlinearities are generated, in ``formulas.py``."""
 
-import re
 from typing import Any
 
 from lbref import ops
@@ -8,56 +7,6 @@ from lbref.backend import Buffers, Call, Problem
 
 from ..kernel import GpuKernel, around, twins
 from ..loops import Loop, team_for
-
-GELU = """
-    const T c = x < -40 ? -40 : x > 40 ? 40 : x, gain = 1.5957691216057308, cubic = 0.044715;  // sqrt(8 / pi)
-    const T phi = approximate ? 1 / (1 + exp(-gain * (c + cubic * c * c * c))) : erfc(-c / sqrt((T)2)) / 2;
-    const T density = gain * (approximate ? phi * (1 - phi) * (1 + 3 * cubic * c * c) : exp(-c * c / 2) / 4);
-"""
-
-#: y and dx in CUDA C, in terms of x, y, dy and the op's settings. A third entry holds statements that both
-#: use. Each comparison is written so that a NaN stays one.
-FORMULAS: dict[type, tuple[str, ...]] = {
-    ops.Relu: ("x < 0 ? 0 : x", "y > 0 ? dy : 0"),
-    ops.LeakyRelu: ("x > 0 ? x : negative_slope * x", "x > 0 ? dy : negative_slope * dy"),
-    ops.Elu: ("x > 0 ? x : alpha * expm1(x)", "x > 0 ? dy : alpha * exp(x) * dy"),
-    ops.Gelu: ("x * phi", "(phi + x * density) * dy", GELU),
-    ops.Sigmoid: ("(x >= 0 ? 1 : exp(x)) / (1 + exp(-fabs(x)))", "y * (1 - y) * dy"),
-    ops.Tanh: ("tanh(x)", "(1 - y * y) * dy"),
-    ops.Scale: ("constant * x", "constant * dy"),
-}
-
-
-class Entrywise(GpuKernel):
-    name = "entrywise"
-    in_place = True
-    accumulates = (0,)
-
-    def __init__(self, problem: Problem, backend: Any) -> None:
-        super().__init__(problem, backend)
-        self.outputs[0] = self.inputs[0]
-        value, gradient, shared = (*FORMULAS[type(self.op)], "")[:3]
-        reads = [name for name in "xy" if re.search(rf"\b{name}\b", gradient)]
-        self.needs_inputs, self.needs_outputs = ([0] if name in reads else [] for name in "xy")
-        loads, name = ", ".join(f"{v} = {v}s[i]" for v in ("dy", *reads)), type(self.op).__name__.lower()
-        self.loop = Loop(name, f"const T x = xs[i]; {shared} ys[i] = {value};")
-        self.loop_back = Loop(
-            f"{name}_back", f"const T {loads}; {shared} dxs[i] = ({gradient}) + (add ? dxs[i] : 0);"
-        )
-        self.settings = {key: v if isinstance(v, bool) else float(v) for key, v in vars(self.op).items()}
-
-    def forward(self, buffers: Buffers) -> list[Call]:
-        (x,), (y,) = buffers.inputs, buffers.outputs
-        return self.loop(self.gpu, x.size, xs=x, ys=y, **self.settings)
-
-    def backward(self, buffers: Buffers) -> list[Call]:
-        (x,), (y,), (dy,), (dx,) = buffers.inputs, buffers.outputs, buffers.doutputs, buffers.dinputs
-        add = 0 in buffers.accumulate
-        return self.loop_back(self.gpu, dy.size, xs=x, ys=y, dys=dy, dxs=dx, add=add, **self.settings)
-
-
-for kind in FORMULAS:
-    twins.of(kind)(Entrywise)
 
 # The memory is (outer, classes, inner), and iteration i has the classes at one (outer, inner).
 EACH_CLASS = """

@@ -1,14 +1,14 @@
-"""Dropout's mask, with the same bits as the op's, and its use: one pass each."""
+"""Dropout's masks and uniform numbers, with the same bits as the ops'."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Kernel, Problem
+from lbref.backend import Buffers, Call, Problem
+from lbref.ops.random import GOLDEN, SAMPLE
 
-from ..kernel import GpuKernel, require_indexable, twins
+from ..kernel import GpuKernel, twins
 from ..loops import Loop, offset
 
 SCRAMBLE = """
@@ -19,53 +19,28 @@ SCRAMBLE = """
         return z ^ (z >> 31);
     };
 """
-
-MASK = """
-    const Bits key = scramble(scramble(scramble(counter[0]) + counter[1]) + stream);
-    const Bits position = origin + {offset};  // of entry i of the box, in the whole tensor
-    mask[i] = scramble(key + position * 0x9E3779B97F4A7C15ull) >> 32 < threshold;
+DRAW = f"""
+    const Bits step = (Bits)counter[1] % {SAMPLE}ull;
+    const Bits state = scramble(scramble(scramble(counter[0]) + step) + stream);
+    const Bits bits = scramble(state + (counter[1] - step + position) * {GOLDEN}ull) >> 32;
 """
 
 
+@twins.of(ops.RandomUniform)
 @twins.of(ops.DropoutMask)
-class DropoutMask(Kernel):
-    name = "dropout_mask"
-    backend: Any
-
+class Draw(GpuKernel):
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
-        require_indexable(self.outputs[0])
-        op = self.op
-        strides = [prod(op.shape[axis + 1 :]) for axis in range(len(op.shape))]
-        origin = sum(start * stride for (start, _), stride in zip(op.ranges, strides))
-        text, self.constants = offset("i", self.outputs[0].shape, list(map(np.uint64, strides)))
-        for name, value in ("origin", origin), ("stream", op.stream), ("threshold", op.threshold):
+        op, masks = self.op, isinstance(self.op, ops.DropoutMask)
+        self.name = "dropout_mask" if masks else "uniform"
+        text, self.constants = offset("i", self.outputs[0].shape, list(map(np.uint64, op.strides)))
+        origin = sum(start * stride for (start, _), stride in zip(op.ranges, op.strides))
+        for name, value in ("origin", origin), ("stream", op.stream), ("threshold", masks and op.threshold):
             self.constants[name] = np.uint64(value)
-        self.loop = Loop("dropout_mask", SCRAMBLE + MASK.format(offset=text))
+        position = f"const Bits position = origin + {text};  // of entry i of the box, in the whole tensor"
+        result = "bits < threshold" if masks else "((bits >> 9) + (T)0.5) / (1 << 23)"
+        self.loop = Loop(self.name, f"{SCRAMBLE} {position} {DRAW} y[i] = {result};")
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        (counter,), (mask,) = buffers.inputs, buffers.outputs
-        return self.loop(self.backend.gpu, mask.size, counter=counter, mask=mask, **self.constants)
-
-
-DROPOUT = Loop("dropout", "y[i] = mask[i] ? x[i] / keep_prob : 0;")
-
-
-@twins.of(ops.Dropout)
-class Dropout(GpuKernel):
-    name = "dropout"
-    in_place = True
-
-    def __init__(self, problem: Problem, backend: Any) -> None:
-        super().__init__(problem, backend)
-        x, mask = self.inputs
-        self.inputs[1], self.outputs[0], self.needs_inputs = mask.ordered(x.order), x, (1,)
-
-    def forward(self, buffers: Buffers) -> list[Call]:
-        return self.apply(buffers.inputs[0], buffers.inputs[1], buffers.outputs[0])
-
-    def backward(self, buffers: Buffers) -> list[Call]:
-        return self.apply(buffers.doutputs[0], buffers.inputs[1], buffers.dinputs[0])
-
-    def apply(self, x: Any, mask: Any, y: Any) -> list[Call]:
-        return DROPOUT(self.gpu, x.size, x=x, mask=mask, y=y, keep_prob=float(self.op.keep_prob))
+        (counter,), (y,) = buffers.inputs, buffers.outputs
+        return self.loop(self.gpu, y.size, counter=counter, y=y, **self.constants)

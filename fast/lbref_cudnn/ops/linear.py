@@ -5,12 +5,12 @@ from typing import Any
 
 from lbref import ops
 from lbref.backend import Buffers, Call, Problem, Spec
+from lbref.ops.formula import padded_shape
 
 from ..kernel import GpuKernel, optional, require_indexable, shared_scratch, twins
 from ..loops import Loop
 from ..products import OuterProducts, product
 from ..totals import BroadcastTotal, Total
-from .arithmetic import aligned
 from .scale_bias import add_bias
 
 
@@ -65,7 +65,7 @@ class MatMul(GpuKernel):
         self.row_major()
         self.multiplies()
         (y,) = self.outputs
-        self.shapes, self.sums = [aligned(x, y.ndim) for x in self.inputs], {}
+        self.shapes, self.sums = [padded_shape(x.shape, y.ndim) for x in self.inputs], {}
         for i, shape in enumerate(self.shapes):
             if shape[:-2] != y.shape[:-2]:
                 full = self.forward_scratch[f"full{i}"] = Spec(y.shape[:-2] + shape[-2:], self.dtype)

@@ -26,7 +26,17 @@ from . import cpu
 from .numba_internals import compile_function, compiler_lock
 
 #: The modules that generate code. A change to any of them may change every object file.
-GENERATORS = "cpu", "values", "memory", "vectors", "system", "unrolled", "numba_internals", "machine_code"
+GENERATORS = (
+    "cpu",
+    "values",
+    "memory",
+    "vectors",
+    "functions",
+    "system",
+    "unrolled",
+    "numba_internals",
+    "machine_code",
+)
 CHECKSUM = hashlib.sha256().digest_size
 
 _addresses: dict[str, int] = {}

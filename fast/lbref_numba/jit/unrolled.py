@@ -91,12 +91,16 @@ def _compile(function: Callable[..., None], constants: dict[str, Any], name: str
     module = ir.Module(name)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), name)
     parameters = inspect.signature(function).parameters.values()
-    kinds = [parameter.annotation for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
     with emitting(ir.IRBuilder(entry.append_basic_block())):
-        words = [Table(entry.args[0])[i] for i in range(len(kinds))]
-        function(
-            *[word if kind is Int else kind.at(word.value) for kind, word in zip(kinds, words)], **constants
-        )
+        words, arguments = Table(entry.args[0]), []
+        for i, parameter in enumerate(p for p in parameters if p.kind != p.KEYWORD_ONLY):
+            if parameter.kind == parameter.VAR_POSITIONAL:  # one table of all further arguments
+                arguments.append(words + i)
+            else:
+                arguments.append(
+                    words[i] if parameter.annotation is Int else parameter.annotation.at(words[i].value)
+                )
+        function(*arguments, **constants)
         code().ret_void()
 
     machine = target_machine()

@@ -158,17 +158,17 @@ def _power_of_two(n: Any) -> Any:
 
 @operation
 def exp(x: Any) -> Any:
-    """Within 2 units in the last place. It gives 0 below -87.6 and infinity above 88.3."""
+    """Within 2 units in the last place. It gives 0 below -87.6."""
     n, m = _split_exp(minimum(maximum(x, -88.0), 89.0))
-    return _power_of_two(n) * (m + 1)
+    return _power_of_two(minimum(n, 127)) * where(n > 127, 2 * m + 2, m + 1)  # float32 has no 2^128
 
 
 @operation
 def expm1(x: Any) -> Any:
-    """exp(x) - 1 for x up to 88, accurate near 0."""
-    n, m = _split_exp(maximum(x, -88.0))
-    power = _power_of_two(n)
-    return power * m + (power - 1)
+    """exp(x) - 1, accurate near 0."""
+    n, m = _split_exp(minimum(maximum(x, -88.0), 89.0))
+    power = _power_of_two(minimum(n, 127))
+    return power * where(n > 127, 2 * m + 1, m) + (power - 1)
 
 
 @operation

@@ -1,6 +1,6 @@
-"""Nonlinearities."""
+"""Softmax. The entrywise nonlinearities are generated, in ``formulas.py``."""
 
-from math import erfc, pi, prod, sqrt
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,125 +13,18 @@ from ..jit.loop import helper, loop
 from ..jit.vectors import (
     LANES,
     exp,
-    expm1,
     highest,
     iota,
     load,
     maximum,
-    minimum,
     put,
-    sigmoid,
     store,
-    tanh,
     total,
     vector,
     where,
 )
 from ..twins import twins
-from .arithmetic import Entrywise, where_positive
 from .base import LoopKernel, flat
-
-
-@twins.of(ops.Relu)
-class Relu(Entrywise):
-    @helper
-    def formula(x: Any) -> Any:
-        return maximum(x, 0)
-
-    derivative = where_positive
-
-
-@twins.of(ops.LeakyRelu)
-class LeakyRelu(Entrywise):
-    settings = ("negative_slope",)
-
-    @helper
-    def formula(x: Any, slope: float) -> Any:
-        return where(x > 0, x, slope * x)
-
-    @helper
-    def derivative(dy: Any, x: Any, slope: float) -> Any:
-        return where(x > 0, dy, slope * dy)
-
-    def plan(self) -> None:
-        super().plan()
-        if self.op.negative_slope >= 0:  # y is positive just where x is, so it can take x's place
-            self.needs_inputs, self.needs_outputs = [], [0]
-
-
-@twins.of(ops.Elu)
-class Elu(Entrywise):
-    settings = ("alpha",)
-
-    @helper
-    def formula(x: Any, alpha: float) -> Any:
-        return where(x > 0, x, alpha * expm1(minimum(x, 0)))
-
-    @helper
-    def derivative(dy: Any, x: Any, alpha: float) -> Any:
-        return where(x > 0, dy, alpha * exp(minimum(x, 0)) * dy)
-
-
-def _tail_coefficients(degree: int = 9) -> tuple[float, ...]:
-    """For x >= 0, 1 - Phi(x) = t exp(-x^2 / 2) P(t) with t = 4 / (4 + x), where P is nearly a polynomial."""
-
-    def smooth(t: Array) -> Array:
-        x = 4 / t - 4
-        return np.vectorize(erfc)(x / sqrt(2)) / 2 * np.exp(x * x / 2) / t
-
-    fit = np.polynomial.Chebyshev.interpolate(smooth, degree, [4 / (4 + GELU_LIMIT), 1])
-    return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(np.float32).tolist())
-
-
-#: Beyond this, Phi is 0 or 1 in float32.
-GELU_LIMIT = 14.0
-TAIL = _tail_coefficients()
-
-
-@helper
-def distribution(x: Any, approximate: float) -> Any:
-    """Phi and its derivative."""
-    x = minimum(maximum(x, -GELU_LIMIT), GELU_LIMIT)
-    if approximate:
-        phi = sigmoid(sqrt(8 / pi) * x * (1 + 0.044715 * x * x))
-        return phi, phi * (1 - phi) * sqrt(8 / pi) * (1 + 3 * 0.044715 * x * x)
-    t, bell, series = 4 / (4 + abs(x)), exp(-0.5 * x * x), vector(0, np.float32)
-    for coefficient in TAIL:
-        series = series * t + coefficient
-    tail = t * bell * series
-    return where(x < 0, tail, 1 - tail), bell * (1 / sqrt(2 * pi))
-
-
-@twins.of(ops.Gelu)
-class Gelu(Entrywise):
-    settings = ("approximate",)
-
-    @helper
-    def formula(x: Any, approximate: float) -> Any:
-        return x * distribution(x, approximate)[0]
-
-    @helper
-    def derivative(dy: Any, x: Any, approximate: float) -> Any:
-        phi, density = distribution(x, approximate)
-        return (phi + x * density) * dy
-
-
-@twins.of(ops.Sigmoid)
-class Sigmoid(Entrywise):
-    formula = sigmoid
-
-    @helper
-    def derivative(dy: Any, y: Any) -> Any:
-        return y * (1 - y) * dy
-
-
-@twins.of(ops.Tanh)
-class Tanh(Entrywise):
-    formula = tanh
-
-    @helper
-    def derivative(dy: Any, y: Any) -> Any:
-        return (1 - y * y) * dy
 
 
 def innermost(axes: tuple[int, ...], spec: Spec) -> Order:

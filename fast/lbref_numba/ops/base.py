@@ -34,6 +34,19 @@ def first(a: Any, b: Any) -> Any:
     return a
 
 
+@helper
+def product(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@helper
+def add_up(*terms: Any) -> Any:
+    y = terms[0]
+    for i in range(1, len(terms)):
+        y += terms[i]
+    return y
+
+
 class LoopKernel(Kernel):
     """A float32 kernel made of loops. Its backward reads no input unless it says so, and can accumulate."""
 

@@ -14,8 +14,7 @@ from ..jit.loop import Loop, helper, loop
 from ..jit.vectors import LANES, exp, iota, load, put, total, vector, where
 from ..twins import twins
 from .activations import innermost, row_statistics
-from .arithmetic import product
-from .base import Formula, LoopKernel, entrywise, flat, gradients, same
+from .base import Formula, LoopKernel, entrywise, flat, gradients, product, same
 
 PIECE = 4096  # entries of a sample in one task
 

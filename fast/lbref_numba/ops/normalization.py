@@ -13,8 +13,7 @@ from lbref.ops.normalization import bessel, count_per_channel
 from ..jit.loop import helper
 from ..jit.vectors import maximum, vector, where
 from ..twins import twins
-from .arithmetic import Entrywise, add_up
-from .base import Formula, LoopKernel, entrywise, gradients
+from .base import Formula, LoopKernel, add_up, entrywise, gradients
 from .channelwise import by_channel
 
 
@@ -197,20 +196,3 @@ class BatchNormalization(LoopKernel):
         x, moments = buffers.inputs[:1], list(buffers.saved["moments"])
         buffers = replace(buffers, inputs=x, outputs=moments, doutputs=dmoments, accumulate=[0])
         return calls + self.moments.backward(buffers)
-
-
-@twins.of(ops.CorrectVariance)
-class CorrectVariance(Entrywise):
-    settings = ("correction", "floor")
-
-    @helper
-    def formula(variance: Any, correction: float, floor: float) -> Any:
-        return maximum(correction * variance, floor)
-
-    @helper
-    def derivative(dy: Any, y: Any, correction: float, floor: float) -> Any:
-        return where(y > floor, correction * dy, 0)
-
-    def plan(self) -> None:
-        super().plan()
-        self.needs_outputs = [0]

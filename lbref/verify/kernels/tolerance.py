@@ -23,7 +23,7 @@ import numpy as np
 from ... import ops
 from ...ops import Array, Op, Shape
 from ...ops.axes import axes_of
-from ...ops.dropout import scramble
+from ...ops.random import scramble
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 

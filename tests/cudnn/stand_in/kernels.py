@@ -25,7 +25,20 @@ ON_HOST = """
 #define __shared__ static
 #define MATH(g) static float g(float x) {{ return __builtin_##g##f(x); }} \\
                 static double g(double x) {{ return __builtin_##g(x); }}
-MATH(exp) MATH(expm1) MATH(log) MATH(sqrt) MATH(tanh) MATH(fabs) MATH(erfc)
+MATH(exp) MATH(expm1) MATH(log) MATH(sqrt) MATH(tanh) MATH(fabs) MATH(erfc) MATH(erf) MATH(log1p)
+MATH(floor) MATH(ceil) MATH(rint) MATH(trunc) MATH(sin) MATH(cos) MATH(tan) MATH(sinh) MATH(cosh)
+MATH(asin) MATH(acos) MATH(atan) MATH(asinh) MATH(acosh) MATH(atanh)
+#define MATH2(g) static float g(float x, float y) {{ return __builtin_##g##f(x, y); }} \\
+                 static double g(double x, double y) {{ return __builtin_##g(x, y); }}
+MATH2(pow) MATH2(fmod) MATH2(hypot)
+template <class R> R erfinv(R x) {{  // the C library has none, so this bisects
+    double low = 0, high = 6, size = fabs(x);
+    for (int i = 0; i < 120; ++i) {{
+        const double middle = (low + high) / 2;
+        ((size < 0.5 ? erf(middle) < size : erfc(middle) > 1 - size) ? low : high) = middle;
+    }}
+    return size < 1 ? (x < 0 ? -low : low) : -x * log(1 - size);
+}}
 template <class R> R rsqrt(R x) {{ return 1 / sqrt(x); }}
 static float fma(float a, float b, float c) {{ return __builtin_fmaf(a, b, c); }}
 static double fma(double a, double b, double c) {{ return __builtin_fma(a, b, c); }}

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lbref.ops.dropout import scramble
+from lbref.ops.random import GOLDEN, scramble
 
 from ...jit import LANES
 from ...jit.unrolled import Floats, Int, Table, Vector, span
 from ...jit.vectors import iota, where
-from ..dropout import GOLDEN
 from .matrices import HIDDEN, Matrix, whole_vectors
 
 #: The queries of a strip, and the keys of a tile. A tile of scores stays in the level-1 cache.

@@ -1,0 +1,143 @@
+"""The twin of every formula, but for the loop itself: what is computed, on which tensors, in which layout."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .. import ops
+from ..ops import Array, Shape
+from ..ops.formula import broadcast_shape, padded_shape
+from ..ops.tracing import Program, Symbol
+from .kernel import Buffers, Call, Kernel, Problem, Unsupported
+from .spec import Spec
+
+if TYPE_CHECKING:
+    from .base import Backend
+
+
+class Access(NamedTuple):
+    """A dense array in a loop. Its ``shape`` is the loop's, but for a 1 along each axis that it lacks.
+
+    Along such an axis a source is repeated and a target is summed. A target may be added to.
+    """
+
+    array: Any
+    shape: Shape
+    add: bool = False
+
+
+def trace(op: ops.Formula, dtypes: Sequence[np.dtype], factor: float = 1) -> tuple[Symbol, list[Symbol]]:
+    """``factor`` times the output, and each input's gradient, in terms of 0, 1, ..., "y" and "dy"."""
+    dtype = op.output_dtypes(*dtypes)
+    inputs = [Symbol.variable(i, own).astype(dtype) for i, own in enumerate(dtypes)]
+    try:
+        with np.errstate(all="ignore"):
+            y = Symbol.of(op.value(*inputs), dtype)
+            if dtype.kind != "f":
+                return y, []
+            shares = op.shares(Symbol.variable("dy", dtype) * factor, inputs, y.known_as("y"))
+            return y * factor, [Symbol.of(0 if dx is None else dx, dtype) for dx in shares]
+    except (TypeError, AttributeError) as error:
+        raise Unsupported(f"{type(op).__name__} cannot be traced: {error}") from None
+
+
+def summary(op: ops.Op) -> str:
+    """The names of the steps of a formula, as in "exp+multiply"."""
+    parts = [step[0] for step in op.steps] if isinstance(op, ops.Composite) else [op]
+    return "+".join(type(part).__name__.lower() for part in parts)
+
+
+class GeneratedKernel(Kernel):
+    """One loop each way for a formula, and for a sum or mean that follows it. A backend writes ``loop``.
+
+    Backward computes again whatever it needs, from the inputs and the output.
+    """
+
+    def __init__(self, problem: Problem, backend: "Backend") -> None:
+        super().__init__(problem, backend)
+        stages = self.op.ops if isinstance(self.op, ops.Chain) else (self.op,)
+        formula, reduce = (*stages, None)[:2]
+        if reduce and not (reduce.linear and self.outputs[0].dtype.kind == "f"):
+            raise Unsupported("only a sum or a mean of real numbers is fused")
+        names = "+".join(map(summary, stages))
+        self.name += f" {names}" * ("+" in names)
+
+        whole = broadcast_shape(*[x.shape for x in self.inputs])
+        self._lay_out(whole, reduce.kept(whole) if reduce else whole)
+        factor = 1 / reduce.count(whole) if reduce and reduce.mode == "mean" else 1
+        y, self.gradients = trace(formula, [x.dtype for x in self.inputs], factor)
+        self.value, self.unknown = Program.of([y]), ["y"] * bool(reduce)
+        wanted = [i for i, flag in enumerate(problem.wanted) if flag]
+        self.require(self.value)
+        self.require(back := Program.of([self.gradients[i] for i in wanted], self.unknown))
+
+        self.needs_inputs = [i for i in range(len(self.inputs)) if i in back.variables]
+        self.needs_outputs = [0] * ("y" in back.variables)
+        self.in_place = self.shapes[0] == self.shapes["y"] == self.whole
+        self.accumulates = range(len(self.inputs))
+        self.forward_scratch = self.scratch([self.shapes["y"]])
+        self.backward_scratch = self.scratch([self.shapes[i] for i in wanted])
+
+    def require(self, program: Program) -> None:
+        """Raise ``Unsupported`` if the backend lacks one of its functions."""
+        raise NotImplementedError
+
+    def scratch(self, targets: Sequence[Shape]) -> dict[str, Spec]:
+        """What ``loop`` needs to sum targets of these shapes."""
+        raise NotImplementedError
+
+    def loop(
+        self,
+        program: Program,
+        sources: Sequence[Access],
+        targets: Sequence[Access],
+        scratch: Mapping[str, Array],
+    ) -> list[Call]:
+        """Run ``program`` for each index of ``self.whole``. A target may have the memory of a source."""
+        raise NotImplementedError
+
+    def _lay_out(self, whole: Shape, y: Shape) -> None:
+        """All tensors take the order of the largest input, so that their contiguous runs match."""
+        ndim, largest = len(whole), max(self.inputs, key=lambda x: (x.ndim, x.size))
+        order = largest.order
+
+        def ordered(spec: Spec, shape: Shape) -> Spec:
+            """``shape`` is that of ``spec``, with further axes of size 1."""
+            if spec.ndim == ndim:
+                return spec.ordered(order)
+            there, own = (
+                [axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, spec.shape)
+            )
+            rank = {axis: order.index(place) for axis, place in zip(own, there)}
+            return spec.ordered(tuple(sorted(range(spec.ndim), key=lambda axis: rank.get(axis, -1))))
+
+        shapes = [*[padded_shape(x.shape, ndim) for x in self.inputs], y]
+        *self.inputs, self.outputs[0] = map(ordered, (*self.inputs, self.outputs[0]), shapes)
+        # Neighbouring axes are one to the loop, if the same tensors have them.
+        long = [axis for axis in order if whole[axis] > 1]
+        runs = [list(run) for _, run in groupby(long, lambda axis: [shape[axis] > 1 for shape in shapes])]
+        runs = [[]] * (2 - len(runs)) + runs  # there are always rows and columns
+        *merged, output, self.whole = (
+            tuple(prod(shape[axis] for axis in run) for run in runs) for shape in (*shapes, whole)
+        )
+        #: The shape in the loop of each of the programs' variables.
+        self.shapes: dict[Any, Shape] = dict(enumerate(merged), y=output, dy=output)
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        sources = [Access(buffers.inputs[i], self.shapes[i]) for i in self.value.variables]
+        return self.loop(self.value, sources, [Access(buffers.outputs[0], self.shapes["y"])], buffers.scratch)
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        arrays: dict[Any, Any] = dict(enumerate(buffers.inputs), y=buffers.outputs[0], dy=buffers.doutputs[0])
+        results, targets = [], []
+        for i, (gradient, dx) in enumerate(zip(self.gradients, buffers.dinputs)):
+            # In place, a gradient that equals dy is there already.
+            if dx is not None and not (gradient.label == "dy" and np.may_share_memory(dx, arrays["dy"])):
+                results.append(gradient)
+                targets.append(Access(dx, self.shapes[i], i in buffers.accumulate))
+        program = Program.of(results, self.unknown)
+        sources = [Access(arrays[label], self.shapes[label]) for label in program.variables]
+        return self.loop(program, sources, targets, buffers.scratch) if targets else []
