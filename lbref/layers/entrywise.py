@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import ops
 from ..ops.base import require
+from ..ops.formula import broadcast_shape
 from .base import Layer, Lowering, Weight
 from .graph import Tensor
 from .initializers import ValueInitializer
@@ -36,6 +37,10 @@ class Entrywise(Layer):
 
     def setup(self) -> None:
         require(self.operands and None not in self.operands, "each parent must be a layer or a number")
+        large = [
+            x.value for x in self.operands if isinstance(x, Constant) and x.integer and abs(x.value) >> 63
+        ]
+        require(not large, f"{large} does not fit in int64: write it as a float")
         dims = [x.dims for x in self.operands]
         for back in range(1, 1 + max(map(len, dims))):
             sizes = {own[-back] for own in dims if len(own) >= back} - {1}
@@ -43,12 +48,12 @@ class Entrywise(Layer):
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
         exact = self.op.keeps_integers and all(x.dtype.kind != "f" for x in parents)
-        return self.apply(emit, self.op, parents, np.dtype(np.int64) if exact else emit.dtype)
-
-    def apply(self, emit: Lowering, op: Any, parents: Any, dtype: np.dtype) -> Tensor:
-        """``op`` in ``dtype``. A constant with no dims becomes a number in the op, and needs no tensor."""
-        numbers = {i: x.value for i, x in enumerate(self.operands) if isinstance(x, Constant) and not x.dims}
-        numbers = numbers if len(numbers) < len(parents) else {}
+        op, dtype = self.op, np.dtype(np.int64) if exact else emit.dtype
+        # A constant becomes a number in the op, unless the output needs its dims.
+        numbers = {i: x.value for i, x in enumerate(self.operands) if isinstance(x, Constant)}
+        others = [x.shape for i, x in enumerate(parents) if i not in numbers]
+        if not others or broadcast_shape(*others) != broadcast_shape(*[x.shape for x in parents]):
+            numbers = {}
         tensors = [emit.cast(x, dtype) for i, x in enumerate(parents) if i not in numbers]
         names = (f"x{i}" for i in range(len(tensors)))
         operands = [numbers[i] if i in numbers else next(names) for i in range(len(parents))]

@@ -77,7 +77,7 @@ def apply(name: str, *operands: Any) -> Symbol:
 
 
 def _is(x: Any, number: float) -> bool:
-    return not isinstance(x, Symbol) and x == number
+    return not isinstance(x, Symbol) and np.array_equal(x, number)
 
 
 def _not_equal(a: Any, b: Any) -> Symbol:
@@ -100,12 +100,14 @@ def truth(x: Symbol) -> Symbol:
 
 def _power(x: Any, exponent: Any) -> Any:
     """The usual exponents need no logarithm."""
-    if isinstance(exponent, Symbol) or exponent not in (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4):
+    if isinstance(exponent, Symbol) or exponent not in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4):
         return apply("power", x, exponent)
-    if exponent < 0:
-        return 1 / _power(x, -exponent)
-    factors = [x] * int(exponent) + [np.sqrt(x)] * bool(exponent % 1)
-    return functools.reduce(np.multiply, factors) if factors else Symbol.of(1, x.dtype)
+    if exponent == 0.5:
+        return np.sqrt(x)
+    if exponent == -0.5:
+        return np.where(x == -np.inf, 0, 1 / np.sqrt(x + 0))  # C's pow gives that, and inf for -0
+    product = functools.reduce(np.multiply, [x] * int(abs(exponent)) or [Symbol.of(1, x.dtype)])
+    return 1 / product if exponent < 0 else product
 
 
 def _divided(a: Any, b: Any) -> tuple[Any, Any, Any]:

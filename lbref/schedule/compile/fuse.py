@@ -1,19 +1,36 @@
 """Which runs of ops a backend is asked to compute with one kernel."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ... import ops
 from ...backend import Backend
 from ...layers import Node, Tensor
+from ...ops.formula import is_formula
+from .formulas import LONGEST_RUN, closed_runs, merge
 
 #: The most ops that one kernel is offered.
-LONGEST_CHAIN = 8
+LONGEST_CHAIN = 8 + LONGEST_RUN
+Offer = tuple[Node, int]
 
 
-def offers(nodes: Sequence[Node], backend: Backend, readers: Counter[Tensor]) -> Iterator[tuple[Node, int]]:
+def offers(nodes: Sequence[Node], backend: Backend, readers: Mapping[Tensor, int]) -> list[Offer]:
     """Each node that could stand for the first few of ``nodes``, with how many. The longest comes first."""
+    found = list(_chains(nodes, backend, readers))
+    start = next((i for i, node in enumerate(nodes) if is_formula(type(node.op))), 0)
+    if backend.fuses((*[type(node.op) for node in nodes[:start]], ops.Composite)):
+        for run in closed_runs(nodes[start:], readers):
+            merged, reads = merge(run), Counter(x for node in run for x in node.inputs)
+            once: Any = ChainMap({x: readers[x] - reads[x] + 1 for x in merged.inputs}, readers)  # type: ignore[arg-type]
+            chains = _chains([*nodes[:start], merged, *nodes[start + len(run) :]], backend, once)
+            own = [*chains, *[(merged, 1)] * (start == 0)]
+            found += [(fused, count + len(run) - 1) for fused, count in own if count > start]
+    return sorted(found, key=lambda offer: -offer[1])
+
+
+def _chains(nodes: Sequence[Node], backend: Backend, readers: Mapping[Tensor, int]) -> Iterator[Offer]:
     types = tuple(type(node.op) for node in nodes)
     if types[:3] == (ops.Moments, ops.RunningAverage, ops.Normalize):
         moments, average, normalize = nodes[:3]
@@ -39,7 +56,7 @@ def offers(nodes: Sequence[Node], backend: Backend, readers: Counter[Tensor]) ->
             yield _chain(nodes[:count]), count
 
 
-def _follows(before: Sequence[Node], node: Node, readers: Counter[Tensor]) -> bool:
+def _follows(before: Sequence[Node], node: Node, readers: Mapping[Tensor, int]) -> bool:
     """Whether ``node`` is the only reader of the run's result, and reads nothing else that it makes."""
     made = {y for earlier in before for y in earlier.outputs}
     link = before[-1].outputs[:1]

@@ -11,6 +11,7 @@ from ...backend import Backend, Kernel, Problem, Reference, ReferenceKernel, Spe
 from ...backend.movement import Reorder
 from ...layers import Graph, Node, Place, Tensor
 from ...layers.graph import blame
+from .formulas import find_runs, postpone
 from .fuse import LONGEST_CHAIN, offers
 from .steps import ACTIVATION, INPUT, SAVED, WEIGHT, Slot, Task
 
@@ -91,9 +92,10 @@ def choose_kernels(
         with blame(nodes[0].layer):
             return add(nodes[0], nodes[:1], backend)
 
-    done = 0
-    while done < len(graph.nodes):
-        done += take(graph.nodes[done : done + LONGEST_CHAIN])
+    nodes, runs, done = list(graph.nodes), find_runs(graph.nodes, kept), 0
+    while done < len(nodes):
+        if not (backend_of(nodes[done].backend).fuses((ops.Composite,)) and postpone(nodes, done, runs)):
+            done += take(nodes[done : done + LONGEST_CHAIN])
     count = len(tasks)
     for node in graph.epilogue:
         try:

@@ -15,6 +15,7 @@ from ...ops import Shape
 from .backward import backward, requiring_gradients
 from .checks import ValueChecks, has_check, late_indices
 from .epilogue import buckets, flat, hoisted, with_gradients, within_whole
+from .formulas import broadcast_late
 from .kernels import choose_kernels
 from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
@@ -181,13 +182,14 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
         graph.results[layer] if layer else graph.objective: None if layer else 1.0 for layer in request.seeds
     }
     weights, inputs = [graph.weights[key] for key in graph.gradients], list(graph.inputs.values())
-    required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
     tapped = [node for node in graph.nodes if isinstance(node.op, request.taps)]
     kept = [*graph.goals(), *squares.values(), *[x for n in tapped for x in (*n.inputs, *n.outputs) if x]]
     watched = [y for node in tapped for y in node.outputs]
     if request.study:
         kept += [*inputs, graph.counter]  # forward may be run again
         watched += [*graph.results.values(), *inputs]
+    graph = broadcast_late(graph, kept)
+    required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
 
     tasks, epilogue, slots = choose_kernels(
         graph, target.specs, target.backend_of, target.placement.plan, required, kept, request.study

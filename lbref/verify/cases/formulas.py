@@ -131,6 +131,19 @@ CASES += [
     Case("a real mask", MASKED, (2, 3, 5), (2, 5)),
     Case("integers", EXACT, signed(4, 37), signed(4, 37)),
     Case("integers that broadcast", EXACT, signed(4, 3, 5), signed(4, 3, 1)),
+    Case("one sample for all", GATED, (37, 3, 5), (1, 3, 5)),
+    Case("three shapes", SAMPLE, (1, 4, 1, 3), (70, 1, 5, 3), (70, 4, 5, 1)),
     Bad("must read some of ['x0']", composite((ops.Add, "x0", "x1")), (2, 3)),
     Bad("may be left unread", composite((ops.Exp, "x0")), (2, 3), (2, 3)),
 ]
+
+SUMS = {
+    "whole samples": (ops.Reduce(), (3, 4, 19)),
+    "long samples": (ops.Reduce("mean"), (2, 5, 1031)),
+    "pixels": (ops.Reduce("mean", (1, 2), keepdims=True), (2, 19, 7, 9)),
+    "first and last": (ops.Reduce("sum", (0, 2)), (2, 3, 5, 4)),
+}
+CASES += [
+    Case(name, ops.Chain((SAMPLE, op), (3, 1), (0, 0)), x, x, (x[0], x[-1])) for name, (op, x) in SUMS.items()
+]
+CASES += [Case("from its output", ops.Chain.of(ops.Tanh(), ops.Reduce("mean", (-1,))), (2, 3, 37))]

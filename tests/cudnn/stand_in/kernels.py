@@ -32,8 +32,8 @@ MATH(asin) MATH(acos) MATH(atan) MATH(asinh) MATH(acosh) MATH(atanh)
                  static double g(double x, double y) {{ return __builtin_##g(x, y); }}
 MATH2(pow) MATH2(fmod) MATH2(hypot)
 template <class R> R erfinv(R x) {{  // the C library has none, so this bisects
-    double low = 0, high = 6, size = fabs(x);
-    for (int i = 0; i < 120; ++i) {{
+    double size = fabs(x), low = 0, high = 6 * size;
+    for (int i = 0; i < 60; ++i) {{
         const double middle = (low + high) / 2;
         ((size < 0.5 ? erf(middle) < size : erfc(middle) > 1 - size) ? low : high) = middle;
     }}
