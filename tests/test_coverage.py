@@ -82,8 +82,12 @@ FEATURES = {
                 "AdamUpdate ArgMax Broadcast CarryNaNs CategoricalAccuracy ChannelwiseScaleBias "
                 "CrossEntropy Dropout Elu Embedding EntrywiseScaleBias LogSoftmax MeanSquaredError Moments "
                 "CorrectVariance NegativeLogLikelihood Objective Quantize RunningAverage SGDUpdate "
-                "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate"
-            )
+                "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate RandomUniform"
+            ),
+            "numba generates its loop from the table of formulas": {
+                kind.__name__ for kind in (*ops.FORMULAS, ops.Composite)
+            }
+            - names("Add Gelu LeakyRelu Multiply Relu Scale Sigmoid Sum Tanh"),
         },
     ),
     # Planning takes a GPU or its stand-in, so tests/cudnn shows that these twins do not decline.
