@@ -24,7 +24,7 @@ from .schedule import (
     Weights,
 )
 from .schedule.compile.request import check_shapes
-from .schedule.inspect.describe import boxes, describe, likely_shapes, profile
+from .schedule.inspect.describe import boxes, describe, likely_shapes, profile, whose
 from .schedule.inspect.stepper import stepper
 from .training import SGD, History, Optimizer, loop
 from .training.base import require_optimizer
@@ -312,7 +312,7 @@ class Model(Costs):
 
     def plot(self, batch: Any = None, training: bool | None = None) -> Any:
         """What ``describe`` says, as a figure of the graph."""
-        return plot_graph(boxes(self.engine, self.schedule(batch, training).tasks))
+        return plot_graph(boxes(self.engine, self.schedule(batch, training).tasks), whose(self.engine))
 
     def memory_plan(self, batch: Any = None, training: bool | None = None) -> MemoryPlan:
         return self.schedule(batch, training).memory

@@ -82,6 +82,9 @@ class Kernel:
 
     #: What ``describe()`` shows, after the backend's name.
     name = "kernel"
+    #: In place of the backend's name, for code that is not the backend's: "comm" for messages, and "split"
+    #: for the bookkeeping of a rank's part.
+    owner = ""
     #: Whether output 0 may be input 0's memory, and ``dinputs[0]`` that of ``doutputs[0]``.
     in_place = False
     #: The inputs whose gradient backward can add to what the buffer holds. The schedule adds the others.
@@ -112,7 +115,7 @@ class Kernel:
 
     @property
     def label(self) -> str:
-        return f"{self.backend.name}:{self.name}"
+        return f"{self.owner or self.backend.name}:{self.name}"
 
 
 @dataclass(eq=False)

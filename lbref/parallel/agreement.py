@@ -23,7 +23,8 @@ from .layout import Layout
 LARGEST, SAMPLED = 1 << 30, 4096
 
 ADVICE = {
-    "call": "Every rank must make the same calls in the same order, and be given the whole batch.",
+    "call": "Every rank must make the same calls in the same order, and be given the whole batch. "
+    "If an error or an interrupt left them a step apart, load a checkpoint, or build the model again.",
     "model": "Build the same model on every rank, with the same seed, backend and strategies.",
     "weights": "Set or load the same weights on every rank, not just on rank 0. Seed any random values.",
     "optimizer": "Give every rank the same optimizer, with the same settings and the same history.",

@@ -17,7 +17,7 @@ ALLGATHER, REDUCE_SCATTER = "allgather", "reduce-scatter"
 class Gathering(Kernel):
     """``Allgather``, and its adjoint, ``ReduceScatter``. ``specs`` has each weight's ``Shard``."""
 
-    communicates = True
+    communicates, owner = True, "comm"
 
     def __init__(self, problem: Problem, backend: Backend, comm: Any, rank: int, specs: Mapping[str, Any]):
         super().__init__(problem, backend)

@@ -67,6 +67,8 @@ def bucket_gradients(graph: Graph, specs: Mapping[str, Spec], rank: int, at_once
 class Reducing(Kernel):
     """Either half of an ``Allreduce``. A user's own ``reduction`` does all the work in the first."""
 
+    owner = "comm"
+
     def __init__(self, problem: Problem, backend: Backend, comm: Any, reduction: Reduction | None) -> None:
         super().__init__(problem, backend)
         self.comm, self.reduction, self.name = comm, reduction, self.op.half

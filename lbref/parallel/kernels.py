@@ -108,7 +108,7 @@ def _tiling(pieces: list[Piece], size: int) -> list[Piece]:
 class Exchange(Kernel):
     """``Redistribute``: pack and start, then wait and unpack."""
 
-    name = "exchange"
+    name, owner = "exchange", "comm"
     communicates = True
 
     def __init__(self, problem: Problem, backend: Backend, comm: Communicator) -> None:
@@ -176,7 +176,7 @@ class Waiting(Exchange):
 
 
 class Zeros(Kernel):
-    name = "idle"
+    name, owner = "idle", "split"
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
         super().__init__(problem, backend)
@@ -195,7 +195,7 @@ class Zeros(Kernel):
 class Borders(Kernel):
     """``AddBorders`` in place, which touches nothing but the borders."""
 
-    name = "borders"
+    name, owner = "borders", "split"
     in_place = True
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
@@ -218,7 +218,13 @@ class Borders(Kernel):
         return self.backend.copy(target, source) if moved else []
 
 
+class Summary(ReferenceKernel):
+    owner = "split"
+
+
 class Stack(Copy):
+    owner = "split"
+
     def choose_layouts(self) -> None:
         pass
 
@@ -231,5 +237,5 @@ KERNELS: dict[type, Any] = {
     Idle: Zeros,
     AddBorders: Borders,
     StackMoments: Stack,
-    **dict.fromkeys((MergeMoments, OwnRows, Summarize, MergeSummaries), ReferenceKernel),
+    **dict.fromkeys((MergeMoments, OwnRows, Summarize, MergeSummaries), Summary),
 }

@@ -70,5 +70,6 @@ class Mesh:
     def __str__(self) -> str:
         splits = {axis: f"/{count}" * (count < self.groups[axis]) for axis, count in self.splits.items()}
         pieces = [f"{axis} {self.groups[axis]}{splits[axis]}" for axis in self.groups if axis in self.axes]
-        where = f" on ranks {self.ranks.start}:{self.ranks.stop}" if len(self.ranks) < self.size else ""
-        return (" x ".join(pieces) or "whole") + where
+        first, last = self.ranks[0], self.ranks[-1]
+        where = f" on rank {first}" if first == last else f" on ranks {first} to {last}"
+        return (" x ".join(pieces) or "whole") + where * (len(self.ranks) < self.size)

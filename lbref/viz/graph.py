@@ -24,15 +24,17 @@ class Box(NamedTuple):
     kernels: str
     #: Neighbours with the same group are run by one fused kernel.
     group: Any
+    strategy: str = ""
 
 
-def plot_graph(boxes: Sequence[Box]) -> Any:
+def plot_graph(boxes: Sequence[Box], whose: str = "") -> Any:
     """Data flows down. Layers with weights are blue, and a bar joins those that share a kernel."""
     columns = {
         "type": [box.kind for box in boxes],
         "output dims": [box.dims for box in boxes],
         "parameters": [f"{box.parameters:,}" if box.parameters else "" for box in boxes],
-        "kernels": [box.kernels for box in boxes],
+        **({"strategy": [box.strategy for box in boxes]} if whose else {}),
+        (last := f"kernels{whose}"): [box.kernels for box in boxes],
     }
     widths = [LETTER * max(map(len, [title, *cells])) + 0.25 for title, cells in columns.items()]
     *starts, right = 0.3 + np.cumsum([0, *widths])
@@ -41,7 +43,7 @@ def plot_graph(boxes: Sequence[Box]) -> Any:
     panel.set(xlim=(-_width(boxes), right), ylim=(len(boxes) - 0.5, -1.3))
     for x, (title, cells) in zip(starts, columns.items()):
         _write(panel, x, -0.9, title, weight="bold")
-        for row, cell in enumerate(cells if title != "kernels" else ()):
+        for row, cell in enumerate(cells if title != last else ()):
             _write(panel, x, row, cell)
     for _, run in groupby(range(len(boxes)), lambda row: boxes[row].group):
         rows = list(run)

@@ -169,17 +169,15 @@ def test_an_allreduce_starts_when_its_last_gradient_is_finished():
     network = lb.Model(y, lb.MeanSquaredError(y, lb.Constant(0, y.dims))).network
     steps = [step for step in schedules(network, 4, 2)[0].steps if step.phase == "backward"]
     found = [(step.task.node.layer or step.label, str(step.writes[0])) for step in steps if step.task]
-    assert [
-        (what, slot) for what, slot in found if what in ("reference:start", "reference:wait", "last", "tied")
-    ] == [
+    assert [(what, slot) for what, slot in found if what in ("comm:start", "comm:wait", "last", "tied")] == [
         ("last", "d(tied:1)"),
-        ("reference:start", "d(last.matrix .. last.bias)"),
+        ("comm:start", "d(last.matrix .. last.bias)"),
         ("tied", "d(first:0)"),
-        ("reference:start", "d(first.matrix .. first.bias)"),
-        ("reference:wait", "d(last.matrix .. last.bias)"),
-        ("reference:wait", "d(first.matrix .. first.bias)"),
+        ("comm:start", "d(first.matrix .. first.bias)"),
+        ("comm:wait", "d(last.matrix .. last.bias)"),
+        ("comm:wait", "d(first.matrix .. first.bias)"),
     ]
-    assert found[found.index(("reference:start", "d(first.matrix .. first.bias)")) - 1][0] == "first"
+    assert found[found.index(("comm:start", "d(first.matrix .. first.bias)")) - 1][0] == "first"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import pytest
 from tests.conftest import optional
 from tests.parallel.test_cluster import descendants, survivors
 
+pytestmark = pytest.mark.slow
+
 TRAINING = """
 import time, lbref as lb
 net = lb.zoo.vgg(dims=(1, 8, 8), widths=(2,))

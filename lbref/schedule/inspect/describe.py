@@ -41,24 +41,39 @@ def boxes(engine: Engine, tasks: Iterable[Task] = ()) -> list[Box]:
             list(map(network.name, layer.parents)),
             format_dims(layer.dims),
             sum(prod(weight.shape) for weight in layer.weights.values() if weight.trainable),
-            ", ".join(dict.fromkeys(task.kernel.label for task in own[name])),
+            _kernels(own[name]),
             [task.layers for task in own[name][-1:]],
+            engine.placement.strategy_of(name) if engine.placement.size > 1 else "",
         )
         for name, layer in network.layers.items()
         if layer in used or not isinstance(layer, Part)
     ]
 
 
+def _kernels(tasks: list[Task]) -> str:
+    """The kernels that compute a layer, and one word for all that a rank exchanges for it."""
+    labels = [task.kernel.label for task in tasks if not task.kernel.owner] or ["idle"] * bool(tasks)
+    return ", ".join(dict.fromkeys(labels + ["messages" for task in tasks if task.kernel.owner == "comm"]))
+
+
+def whose(engine: Engine) -> str:
+    return f" on rank {engine.placement.rank} of {engine.placement.size}" * (engine.placement.size > 1)
+
+
 def describe(engine: Engine, schedule: Schedule) -> Table:
     network, rows = engine.network, []
-    for name, kind, parents, dims, size, kernels, _ in boxes(engine, schedule.tasks):
-        split = [engine.placement.strategy_of(name)] if engine.placement.size > 1 else []
+    for name, kind, parents, dims, size, kernels, _, strategy in boxes(engine, schedule.tasks):
+        split = [strategy] * (engine.placement.size > 1)
         rows.append((name, kind, ", ".join(parents), dims, size or None, kernels, *split))
     header = ("layer", "type", "parents", "dims", "parameters", "kernels", "strategy")[: len(rows[0])]
     total = sum(prod(weight.shape) for weight in network.weights.values() if weight.trainable)
     mode = "training" if schedule.request.training else "inference"
     shapes = ", ".join(f"{name} {x.shape}" for name, x in schedule.lowered.inputs.items())
-    return Table(header, rows, f"{total:,} parameters in {network.dtype}. Kernels for {mode} on {shapes}.")
+    return Table(
+        header,
+        rows,
+        f"{total:,} parameters in {network.dtype}. Kernels{whose(engine)} for {mode} on {shapes}.",
+    )
 
 
 def profile(engine: Engine, execution: Execution, load: Call, update: Call | None, repeats: int) -> Table:
