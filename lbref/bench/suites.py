@@ -178,5 +178,5 @@ for name, way, target, strategy, options in [
     ("tensor", "DTensor", 2.4, {"tensor_groups": 2}, {}),
     ("1f1b", "1F1B", 1.5, {"pipeline_groups": 2}, {"micro_batches": 8}),
 ]:
-    workload = Workload(zoo.gpt, 16, targets={"torch": target})
+    workload = Workload(zoo.gpt, 16, targets={"torch": target}, adamw=True)
     MEASURES[f"ranks/gpt-{name}"] = partial(measures.split_gpt, workload, way, strategy, **options)

@@ -16,7 +16,7 @@ from ..ops import Array
 from .contenders import first_update
 from .torch_steps import join_gloo
 from .worker import STATE
-from .workload import LEARN_RATE, MOMENTUM, Entry, Workload
+from .workload import ADAMW_RATE, DECAY, EPS, Entry, Workload
 
 #: It fills in the gradients, and returns this rank's term of the loss.
 Backward = Callable[[], Any]
@@ -133,17 +133,15 @@ def entry(workload: Workload, way: str, **options: Any) -> Entry:
     join_gloo(comm)
     gpt, tensors = GPT(model), [torch.from_numpy(batch[name]) for name in ("text", "next")]
     backward = WAYS[way](gpt, init_device_mesh("cpu", (comm.size,)), *tensors, **options)
-    groups = [  # DTensors have no fused SGD
-        {"params": own, "foreach" if split else "fused": True}
-        for split in (False, True)
-        if (own := [x for x in gpt.parameters() if isinstance(x, DTensor) == split])
-    ]
-    sgd = torch.optim.SGD(groups, LEARN_RATE, MOMENTUM)
+    # A fused update takes either plain tensors or DTensors.
+    groups = [[x for x in gpt.parameters() if isinstance(x, DTensor) == split] for split in (False, True)]
+    settings: Any = {"eps": EPS, "weight_decay": DECAY, "fused": True}
+    adamw = torch.optim.AdamW([{"params": own} for own in groups if own], ADAMW_RATE, **settings)
 
     def step() -> float:
-        sgd.zero_grad()
+        adamw.zero_grad()
         loss = backward()
-        sgd.step()
+        adamw.step()
         return float(loss.item())
 
     def weights() -> dict[str, Array]:
