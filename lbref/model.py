@@ -184,8 +184,11 @@ class Model(Costs):
             ingredients = self._ingredients(changes)
         return _rebuild(*ingredients)
 
-    def save(self, path: Any, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> None:
-        """Write a checkpoint, from which ``lb.load`` resumes exactly. Every rank must call it."""
+    def save(self, path: Any, optimizer: Any = None) -> None:
+        """Write a checkpoint, from which ``lb.load`` resumes exactly. Every rank must call it.
+
+        optimizer: one or a list; by default ``self.optimizer``; False for none.
+        """
         from .formats import checkpoint
 
         checkpoint.save(self, path, self.optimizer if optimizer is None else optimizer or None)

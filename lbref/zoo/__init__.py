@@ -14,6 +14,7 @@ from .characters import (
     zero_state,
 )
 from .classifiers import classifier, digits_cnn, digits_gru, lenet5, vgg
+from .gan import dcgan
 from .images import FASHION_CLASSES, digits, fashion_mnist
 from .pretrained import pretrained_gpt, pretrained_tokenizer
 from .resnet import load_torchvision, resnet18
@@ -29,6 +30,7 @@ __all__ = [
     "char_rnn",
     "classifier",
     "cosmoflow",
+    "dcgan",
     "decode",
     "digits",
     "digits_cnn",

@@ -18,7 +18,7 @@ class Blueprint:
     """A network with its loss and metrics. It holds no arrays, so it is cheap to send to engines."""
 
     outputs: tuple[Layer, ...]
-    loss: Layer
+    loss: Layer | None
     metrics: tuple[Layer, ...] = ()
     #: The length of a free axis in a random batch.
     steps: int = 16

@@ -203,6 +203,19 @@ def test_a_list_of_objectives_is_saved(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_groups_and_objectives_under_zero(stage):
+    def train(comm=None):
+        model = model_of(comm=comm, parallel_strategy=comm and lb.ParallelStrategy(zero_stage=stage))
+        first, second = everything(model)
+        for step in range(4):
+            model.train_step(images(seed=step), lb.Alternate([first.optimizer, second]))
+        return model.gather_weights() | first.optimizer.state(model)
+
+    for weights in lb.simulate(3, train):
+        assert_same(weights, train(), 1e-8)
+
+
 def test_all_of_it_on_ranks():
     def train(comm=None):
         model = model_of(comm=comm)

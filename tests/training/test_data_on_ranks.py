@@ -19,6 +19,7 @@ SPLITS = {
     "samples": {},
     "height": {"parallel_strategy": Strategy(height_groups=3)},
     "filters": {"parallel_strategy": Strategy(filter_groups=3)},
+    "zero": {"parallel_strategy": Strategy(zero_stage=3)},
     "micro-batches": {"micro_batches": 2, "micro_batch_statistics": True},
 }
 
@@ -169,3 +170,22 @@ def test_copies_of_a_file_pass_and_shards_do_not(tmp_path):
                 model.predict(shard)
 
     lb.simulate(2, run)
+
+
+@pytest.mark.parametrize("field", ["sequence_groups", "tensor_groups", "pipeline_groups"])
+def test_a_transformer_from_a_file_and_from_local_batches(field):
+    net = zoo.gpt(11, width=8, depth=2, num_heads=2, length=4)
+    data = net.random_batch(5)
+
+    def run(comm):
+        model = net.model(
+            comm=comm, parallel_strategy=comm and Strategy(**{field: 2}), micro_batches=2, **EXACT
+        )
+        history = model.fit({name: Recorded(x) for name, x in data.items()}, lb.SGD(0.1), 1, 3, **QUIET)
+        own = {name: np.split(x, [1])[comm.rank] if comm else x for name, x in data.items()}
+        model.train_step(lb.local_batch(own), lb.SGD(0.1))
+        return outcome(model, history) | model.predict(lb.local_batch(own))
+
+    for got in lb.simulate(2, run):
+        for key, expected in run(None).items():
+            np.testing.assert_allclose(got[key], expected, rtol=1e-9, atol=1e-12, err_msg=key)
