@@ -66,7 +66,7 @@ def encode(value: Any, arrays: dict[str, Array], network: Any = None, seen: list
         return {"array": name}
     if network and isinstance(value, Layer):
         return {"layer": network.name(own_layer(network, value))}
-    if isinstance(value, type) and value is LAYERS.get(value.__name__):
+    if isinstance(value, type) and value in LAYERS.values():
         return {"layer_type": value.__name__}
     if id(value) in seen:
         return {"optimizer": seen.index(id(value))}

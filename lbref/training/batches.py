@@ -7,7 +7,6 @@ from itertools import repeat
 from operator import length_hint
 from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -68,10 +67,6 @@ class ReadAhead:
         wait([self.started] if self.started else [])
 
 
-#: An iterator whose pass an error has cut short, with the batch that had been read ahead from it.
-_interrupted: WeakKeyDictionary[Engine, tuple[Any, ReadAhead]] = WeakKeyDictionary()
-
-
 class Batches:
     """``data`` for these ``requests``. A data set is checked now, and a loader batch by batch."""
 
@@ -91,7 +86,7 @@ class Batches:
         #: Those of a data set. A loader has none.
         self.arrays: Any = None
         self.plain = is_plain(data)
-        if not is_loader(data, self.reader.inputs):
+        if not is_loader(engine.network, self.reader.inputs, data):
             self.arrays = self.reader.arrays(data) if self.plain else self.reader.open(lambda: data)
             if not augment:  # which may change the shapes and the labels
                 self.reader.check(self.arrays)
@@ -107,11 +102,8 @@ class Batches:
     def _from_arrays(self, use: Callable[[Arrays], Any]) -> None:
         state, count, source = self.engine.state, sample_count(self.arrays), self.reader
         # The order depends on how long the model has trained, so a resumed fit equals an unbroken one.
-        order = (
-            np.random.default_rng([state.seed, state.epoch_count]).permutation(count)
-            if self.shuffle
-            else None
-        )
+        seed = [state.seed, state.epoch_count]
+        order = np.random.default_rng(seed).permutation(count) if self.shuffle else None
         starts = range(0, max(count, 1), self.size)
 
         def batch(start: int) -> Arrays:
@@ -130,19 +122,20 @@ class Batches:
             self._use(use, source.deliver(ahead.take), ahead if start < starts[-1] else None)
 
     def _from_loader(self, use: Callable[[Arrays], Any]) -> None:
-        source, seen = self.reader, 0
-        earlier, ahead = _interrupted.pop(self.engine, (None, None))
-        if earlier is not self.data or not ahead:
+        engine, source, seen = self.engine, self.reader, 0
+        earlier, ahead = engine.unfinished
+        if earlier is not self.data:
             batches = iter(self.data)
             ahead = ReadAhead(repeat(lambda: copied(next(batches, END))), self.prefetch)
         if isinstance(self.data, Iterator):
-            _interrupted[self.engine] = self.data, ahead
+            engine.unfinished = self.data, ahead
         while (arrays := source.open(ahead.take)) is not None:
             if self.augment:
-                self.engine.placement.agree("augment", arrays, self.engine.state)
+                engine.placement.agree("augment", arrays, engine.state)
             self._use(use, source.deliver(source.plan(arrays, self._augment(seen))), ahead)
             seen += sample_count(arrays)
-        _interrupted.pop(self.engine, None)
+        if engine.unfinished[1] is ahead:
+            engine.unfinished = None, None
 
     def _use(self, use: Callable[[Arrays], Any], batch: Arrays, ahead: ReadAhead | None) -> None:
         try:

@@ -36,7 +36,7 @@ class Composite(Optimizer):
 
     def state(self, model: Any) -> dict[str, Array]:
         """Each keeper's, under "<its number>/", without the weights that it has not updated."""
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for i, keeper in enumerate(self.keepers()):
             own = keeper.state(model)
             idle = {key for key in model.weights if own.get(f"count/{key}") == 0}
@@ -87,7 +87,7 @@ class Groups(Composite):
 
     def assignment(self, engine: Engine) -> dict[str, FirstOrder | None]:
         """Each weight's optimizer."""
-        owners = dict.fromkeys(engine.network.weights, self.others)
+        owners: dict[str, Any] = dict.fromkeys(engine.network.weights, self.others)
         for selectors, member in reversed(list(self.groups.items())):
             owners |= dict.fromkeys(select(engine.network, as_selectors(selectors)), member)
         return owners

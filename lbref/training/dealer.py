@@ -28,7 +28,7 @@ class Offer(NamedTuple):
     """What a rank tells the others about the data that it was given."""
 
     form: str  # "whole", "local", or "no more"
-    count: int
+    samples: int
     dims: tuple[Shape, ...]
     #: The origin of each stored array.
     stored: dict[str, Any]
@@ -49,7 +49,7 @@ class Dealer(Reader):
             failure = error
         if not self.engine.placement.totals([failure is not None])[0]:
             return result
-        errors = self.comm.share(None if failure is None else _portable(failure))
+        errors = self.comm.share(b"" if failure is None else _portable(failure))
         if failure is None:
             rank = next(rank for rank, error in enumerate(errors) if error)
             failure = pickle.loads(errors[rank])
@@ -75,16 +75,18 @@ class Dealer(Reader):
         if forms == {"no more"}:
             return None
         if "whole" not in forms:  # a rank whose loader has ended adds no samples
-            counts = [offer.count for offer in offers]
-            positions = sum(counts[: self.comm.rank]) + np.arange(mine.count)
-            dims = next((offer.dims for offer in offers if offer.count), None) or max(x.dims for x in offers)
-            own = arrays if mine.count else {x: np.empty((0, *d)) for x, d in zip(self.inputs, dims)}
-            if any(offer.count and offer.dims != dims for offer in offers):
+            counts = [offer.samples for offer in offers]
+            positions = sum(counts[: self.comm.rank]) + np.arange(mine.samples)
+            dims = next((offer.dims for offer in offers if offer.samples), None) or max(
+                x.dims for x in offers
+            )
+            own = arrays if mine.samples else {x: np.empty((0, *d)) for x, d in zip(self.inputs, dims)}
+            if any(offer.samples and offer.dims != dims for offer in offers):
                 raise mismatch(self.comm, {"samples": {name: x.shape[1:] for name, x in own.items()}})
             return {name: Rows.of(x, positions, sum(counts)) for name, x in own.items()}
         if len({(*offer[:3], *offer.stored) for offer in offers}) > 1:
             facts = {
-                "data": f"{mine.form}, with {mine.count} samples of {mine.dims}",
+                "data": f"{mine.form}, with {mine.samples} samples of {mine.dims}",
                 "read from files": list(mine.stored),
             }
             raise mismatch(self.comm, {"batch": facts})

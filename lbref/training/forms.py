@@ -32,7 +32,7 @@ def is_plain(data: Any) -> bool:
     return all(type(x) is np.ndarray for x in (data.values() if type(data) is dict else [data]))
 
 
-def is_loader(data: Any, inputs: Inputs) -> bool:
+def is_loader(network: Network, inputs: Inputs, data: Any) -> bool:
     """Whether it yields batches. A list may hold batches, a lone input's samples, or an array an input."""
     if not isinstance(data, Sequence):
         return isinstance(data, Iterable) and not any(
@@ -42,7 +42,10 @@ def is_loader(data: Any, inputs: Inputs) -> bool:
     if _has_keys(leaf) or isinstance(leaf, LocalBatch):
         return True
     extra = _extra_axes(data, inputs)
-    return extra > 1 or (extra == 1 and len(inputs) == 1 and (depth > 1 or not isinstance(data, tuple)))
+    if extra != 1 or len(inputs) > 1:
+        return extra > 1
+    one_each = isinstance(data, tuple) and len(data) == len(network.inputs)
+    return depth > 1 or (all(_fits(x, *inputs.values()) for x in data) and not one_each)
 
 
 def read_arrays(network: Network, inputs: Inputs, data: Any) -> dict[str, Any]:
@@ -72,11 +75,18 @@ def _by_position(network: Network, inputs: Inputs, arrays: Sequence[Any]) -> dic
     """An array for each of the model's inputs, or each one needed. Labels may follow a lone input."""
     known = list(network.inputs | dict(inputs))
     names = known if len(arrays) == len(known) else [name for name in known if name in inputs]
-    lone = names == known[:1]
+    lone = names == known[:1] and not any(_fits(x, inputs[names[0]]) for x in arrays[1:])
     require(
         lone or len(arrays) == len(names), f"expected a dict, or {names} in order, got {len(arrays)} items"
     )
     return dict(zip(names, arrays))
+
+
+def _fits(x: Any, layer: Input) -> bool:
+    """Whether it could be a batch of this input."""
+    shape = getattr(x, "shape", ())
+    dims = *shape[: layer.batch_axis], *shape[layer.batch_axis + 1 :]
+    return len(shape) == len(layer.dims) + 1 and all(a in (None, b) for a, b in zip(layer.dims, dims))
 
 
 def _has_keys(data: Any) -> bool:
@@ -93,5 +103,5 @@ def _first_leaf(data: Any) -> tuple[int, Any]:
 def _extra_axes(data: Sequence[Any], inputs: Inputs) -> int:
     """How many levels of lists hold the first input's array. Lists of numbers are themselves an array."""
     depth, leaf = _first_leaf(data)
-    first = next(iter(inputs.values()), None)
-    return depth + len(leaf.shape) - len(first.dims) - 1 if first and getattr(leaf, "shape", ()) else 0
+    axes = len(getattr(leaf, "shape", ()))
+    return depth + axes - len(next(iter(inputs.values())).dims) - 1 if inputs and axes else 0

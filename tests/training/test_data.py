@@ -82,8 +82,10 @@ def test_a_loader_equals_its_batches(form):
 
 def test_lists_of_samples_and_tuples_of_arrays_are_data_sets():
     assert_same(trained(tuple(DATA.values())), trained(DATA))
-    for samples in list(DATA["image"]), DATA["image"].tolist(), (DATA["image"],):
+    for samples in list(DATA["image"]), DATA["image"].tolist(), (DATA["image"],), list(DATA.values()):
         assert_same(model_of().predict(samples), model_of().predict(DATA))
+    thirds = tuple(np.split(DATA["image"], [4, 8]))
+    assert_same(model_of().predict(thirds), model_of().predict(DATA, batch_size=4))
     with pytest.raises(ValueError, match=r"\['image', 'label'\] in order, got 3 items"):
         trained([(*DATA.values(), DATA["label"])])
 

@@ -44,6 +44,8 @@ class Engine:
         self.spares: deque[Execution] = deque(maxlen=2)
         #: The latest run, if it was a prediction that the next one may repeat without its look-ups.
         self.shortcut: Any = None
+        #: An iterator of batches whose pass an error has cut short, and what had been read ahead from it.
+        self.unfinished: tuple[Any, Any] = None, None
         #: How often the arena has been taken.
         self.uses = 0
         self._inputs, self._checks, self._schedules, self._executions = map(Recent, [CACHED_SCHEDULES] * 4)
