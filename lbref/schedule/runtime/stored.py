@@ -12,7 +12,7 @@ def is_stored(x: Any) -> bool:
     """Whether it has a shape, a dtype and slicing, and is not known to be in memory."""
     if isinstance(x, np.ndarray):
         return isinstance(x, np.memmap) and x.filename is not None and x.ndim > 0
-    in_memory = any(hasattr(type(x), name) for name in ("strides", "__dlpack__", "iloc"))
+    in_memory = any(hasattr(x, name) for name in ("strides", "__dlpack__", "iloc"))
     return (
         not in_memory and hasattr(x, "dtype") and hasattr(x, "__getitem__") and bool(getattr(x, "shape", ()))
     )
@@ -48,7 +48,7 @@ class Stored:
         shape = (len(samples), *[item.stop - item.start for item in box])
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        if hasattr(type(self.source), "strides"):
+        if hasattr(self.source, "strides"):
             return self._read(self.source, samples, box)
         if hasattr(type(self.source), "oindex"):  # zarr, which then decodes each chunk once
             return np.asarray(self._read(self.source.oindex, samples, box))
