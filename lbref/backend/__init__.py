@@ -8,6 +8,7 @@ from .native_call import NativeCall
 from .recent import Recent
 from .select import BackendUnavailable, get_backend
 from .spec import Order, Spec, channels_last
+from .view import View
 
 __all__ = [
     "Backend",
@@ -30,6 +31,7 @@ __all__ = [
     "Twin",
     "Twins",
     "Unsupported",
+    "View",
     "channels_last",
     "get_backend",
 ]

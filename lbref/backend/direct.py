@@ -1,6 +1,6 @@
 """Any kernel, in the form of an op: the way to call a twin on plain arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,39 @@ from ..ops.calls import prepare
 from .base import Backend
 from .kernel import Buffers, Kernel, Problem
 from .spec import Spec
+from .view import View
+
+
+def partial_views(kernel: Kernel) -> tuple[dict[int, View], dict[int, View]]:
+    """By position, the inputs and outputs that a kernel takes as a slice of a longer innermost axis."""
+
+    def taken(specs: Sequence[Any], takes: Callable[[int, View], bool]) -> dict[int, View]:
+        found = {}
+        for i, spec in enumerate(specs):
+            if spec and spec.ndim > 1:
+                axis = spec.order[-1]
+                wider = Spec(
+                    (*spec.shape[:axis], spec.shape[axis] + 3, *spec.shape[axis + 1 :]),
+                    spec.dtype,
+                    spec.order,
+                )
+                found[i] = View.of(wider).sliced((*[slice(None)] * axis, slice(1, -2)))
+        return {i: view for i, view in found.items() if takes(i, view)}
+
+    return taken(kernel.inputs, kernel.reads_view), taken(kernel.outputs, kernel.writes_view)
 
 
 class Binding:
     """A kernel with buffers of its own. They start as NaN, so what it fails to write shows."""
 
-    def __init__(self, kernel: Kernel, inputs: Sequence[Any], in_place: bool = False) -> None:
-        """``in_place`` makes the first output and the first gradient overwrite their sources, if allowed."""
+    def __init__(
+        self, kernel: Kernel, inputs: Sequence[Any], in_place: bool = False, as_views: bool = False
+    ) -> None:
+        """``in_place`` makes the first output and the first gradient overwrite their sources, if allowed.
+
+        ``as_views`` makes each tensor a part of a larger one, if allowed.
+        """
+        self.views = partial_views(kernel) if as_views else ({}, {})
         self.kernel, self.backend, self.values = kernel, kernel.backend, inputs
         same_size = bool(kernel.inputs) and kernel.inputs[0].nbytes == kernel.outputs[0].nbytes
         self.in_place = in_place and kernel.in_place and same_size
@@ -72,13 +98,20 @@ class Binding:
     def _pair(
         self, inputs: Sequence[Any], outputs: Sequence[Any], share: bool
     ) -> tuple[list[Any], list[Any]]:
-        left, right = ([spec and self._memory(spec) for spec in specs] for specs in (inputs, outputs))
+        left, right = (
+            [spec and self._memory(views[i].base if i in views else spec) for i, spec in enumerate(specs)]
+            for specs, views in zip((inputs, outputs), self.views)
+        )
         if share and inputs[0] and outputs[0]:
             right[0] = left[0]
-        return (
-            [spec and spec.view(memory) for spec, memory in zip(inputs, left)],
-            [spec and spec.view(memory) for spec, memory in zip(outputs, right)],
+        left, right = (
+            [
+                spec and (views.get(i) or View.of(spec)).on(memories[i], 0, spec)
+                for i, spec in enumerate(specs)
+            ]
+            for specs, views, memories in zip((inputs, outputs), self.views, (left, right))
         )
+        return left, right
 
     def _named(self, specs: Mapping[str, Spec]) -> dict[str, Array]:
         return {name: spec.view(self._memory(spec)) for name, spec in specs.items()}

@@ -8,6 +8,7 @@ from ..ops import Array, Op
 from ..ops.bfloat16 import InBFloat16, in_precision
 from ..ops.calls import describe_outputs
 from .spec import Spec
+from .view import View
 
 if TYPE_CHECKING:
     from .base import Backend
@@ -104,6 +105,14 @@ class Kernel:
         self.saved: dict[str, Spec] = {}
         self.forward_scratch: dict[str, Spec] = {}
         self.backward_scratch: dict[str, Spec] = {}
+
+    def reads_view(self, position: int, view: View) -> bool:
+        """Whether an input and its gradient may be this part of a larger tensor, in the declared order."""
+        return False
+
+    def writes_view(self, position: int, view: View) -> bool:
+        """The same for an output."""
+        return False
 
     def forward(self, buffers: "Buffers") -> list[Call]:
         """The calls that overwrite ``buffers.outputs`` and ``buffers.saved``."""

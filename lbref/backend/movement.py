@@ -9,6 +9,7 @@ from .. import ops
 from ..ops import Array
 from .kernel import Buffers, Call, Kernel, Problem
 from .spec import Spec
+from .view import View
 
 if TYPE_CHECKING:
     from .base import Backend
@@ -28,6 +29,12 @@ class Copy(Kernel):
 
     def choose_layouts(self) -> None:
         self.outputs[0] = self.outputs[0].ordered(self.inputs[0].order)
+
+    def reads_view(self, position: int, view: View) -> bool:
+        return True
+
+    def writes_view(self, position: int, view: View) -> bool:
+        return not self.in_place
 
     def pair(self, position: int, x: Array, y: Array) -> tuple[Array, Array]:
         return x, y
@@ -51,19 +58,34 @@ class Copy(Kernel):
 
     def _copy(self, target: Array, source: Array) -> list[Call]:
         """Nothing has to move when the memory plan has put the output where the input is."""
-        return [] if np.may_share_memory(target, source) else self.backend.copy(target, source)
+        return (
+            [] if self.in_place and np.may_share_memory(target, source) else self.backend.copy(target, source)
+        )
 
 
 class Reorder(Copy):
-    """Put between two kernels that want different layouts. Its problem's output names the new one."""
+    """Put between two kernels that want different layouts. Its problem's output names the new one.
 
-    name = "reorder"
+    Into or out of a view, the order may be the same.
+    """
 
     def choose_layouts(self) -> None:
         self.in_place = False
+        self.name = "copy" if self.inputs[0].same_layout(self.outputs[0]) else "reorder"
+
+
+class Unmoved(Kernel):
+    """Stands for an op whose output is a view, so that nothing is left to do."""
+
+    name = "view"
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return []
 
 
 class Reshape(Copy):
+    reads_view = Kernel.reads_view
+
     def choose_layouts(self) -> None:
         self.inputs[0] = self.inputs[0].ordered()
 

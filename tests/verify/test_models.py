@@ -126,7 +126,9 @@ def test_the_kernels_of_train_step_and_predict_are_the_ones_judged(fast):
     model, batch = lb.Model(*classifier(dropout=True), backend=fast), images()
     report = lb.compare(model, batch)
     report.require()
-    tasks = [task for training in (True, False) for task in model.schedule(batch, training).tasks]
+    tasks = [
+        task for training in (True, False) for task in model.schedule(batch, training).tasks if task.outputs
+    ]
     assert {check.kernel for check in report} == {task.kernel.label for task in tasks if task.node.outputs}
     assert any("+" in check.name for check in report)
     assert 0 < report.drift["d(stem.kernel)"] < 1e-4

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lbref.backend import Call, Spec, channels_last
+from lbref.backend import Call, Spec, View, channels_last
 from lbref.ops import Array
 
-from ..jit.loop import Loop, loop
+from ..jit.loop import Loop, helper, loop
 from ..jit.vectors import LANES, entries, iota, load, put, store, total, vector, where
 from .base import Formula, LoopKernel, flat, same
 
@@ -18,6 +18,22 @@ SPAN = 2048  # columns in a task: their constants and sums stay in the first-lev
 MOST_CHUNKS = 64
 #: With fewer pixels than this, adding up the lanes would take much of an NCHW pass's time.
 LEAST_PIXELS = 32
+
+
+def is_dense(value: Any) -> bool:
+    """Whether an array, or every one in some tuples, has no gaps."""
+    if isinstance(value, tuple | list):
+        return all(map(is_dense, value))
+    return (
+        not isinstance(value, np.ndarray) or np.dot(np.subtract(value.shape, 1), value.strides) < value.nbytes
+    )
+
+
+def by_rows(value: Any) -> Any:
+    """Like ``flat``, but as matrices with a column for each channel. There may be gaps between the rows."""
+    if isinstance(value, tuple | list):
+        return tuple(map(by_rows, value))
+    return np.moveaxis(value, 1, -1).reshape(-1, value.shape[1]) if isinstance(value, np.ndarray) else value
 
 
 class Columns:
@@ -37,6 +53,10 @@ class Columns:
         worthwhile = min(size // self.width // 16, size // 16384, MOST_CHUNKS)
         self.chunks = 1 << max(worthwhile // self.across, min(worthwhile, 2), 1).bit_length() - 1
 
+    def takes(self, view: View) -> bool:
+        """Whether a sweep can have this part of a larger tensor, such as some of its channels."""
+        return type(self) is Columns and view.has_rows(1)
+
     def constants(self, count: int) -> Spec:
         return Spec((count, self.width), np.float32)
 
@@ -50,7 +70,7 @@ class Columns:
 
     def first_values(self, x: Array, constants: Array) -> Call:
         """Fill one row of constants with each channel's first entry in x."""
-        return self.spread(same, [x], constants)
+        return self.spread(same, [x if is_dense(x) else by_rows(x)[0]], constants)
 
     def sweep(
         self,
@@ -62,10 +82,18 @@ class Columns:
         sums: Any = (),
     ) -> Call:
         """``targets, terms = formula(*operands, *constants)``, with each term added up down its column."""
+        if not is_dense((operands, targets)):  # then a row has the channels once, and each repeat is a chunk
+            grid = self.size, self.channels, self.chunks * self.repeat, self.across
+            sums = tuple(own.reshape(-1, self.channels) for own in sums)
+            arguments = grid, by_rows(operands), flat(tuple(constants)), by_rows(targets), adding, sums
+            spaced = _sweep(formula, self.channels % LANES == 0, _in_matrix)
+            return spaced.bind(grid[2] * self.across, *arguments, work=self.size)
         grid = self.size, self.width, self.chunks, self.across
         arguments = grid, flat(operands), flat(tuple(constants)), flat(targets), adding, tuple(sums)
         whole_vectors = self.size % LANES == self.width % LANES == 0
-        return _sweep(formula, whole_vectors).bind(self.chunks * self.across, *arguments, work=self.size)
+        return _sweep(formula, whole_vectors, _in_vector).bind(
+            self.chunks * self.across, *arguments, work=self.size
+        )
 
     def fold(
         self, formula: Formula, sums: Array, operands: Sequence[Any], targets: Any, adding: Any = False
@@ -133,8 +161,18 @@ def _spread(formula: Formula) -> Loop:
     return spread
 
 
+@helper
+def _in_vector(row: int, width: int, column: int) -> Any:
+    return row * width + column
+
+
+@helper
+def _in_matrix(row: int, width: int, column: int) -> Any:
+    return row, column
+
+
 @functools.cache
-def _sweep(formula: Formula, whole_vectors: bool) -> Loop:
+def _sweep(formula: Formula, whole_vectors: bool, index: Any) -> Loop:
     @loop
     def sweep(
         start: int, stop: int, grid: Any, operands: Any, constants: Any, targets: Any, adding: Any, sums: Any
@@ -148,7 +186,7 @@ def _sweep(formula: Formula, whole_vectors: bool) -> Loop:
             for row in range(top, (chunk + 1) * rows // chunks):
                 right = min(left + span, width, size - row * width)
                 for c in range(left, right, LANES):
-                    i, count = row * width + c, LANES if whole_vectors else right - c
+                    i, count = index(row, width, c), LANES if whole_vectors else right - c
                     values, terms = formula(*(load(operands, i, count) + load(constants, c, count)))
                     put(targets, i, values, count, adding)
                     put(sums, (chunk, c), terms, count, row > top)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec
+from lbref.backend import Buffers, Call, Problem, Spec, View
 from lbref.ops.normalization import bessel, count_per_channel
 
 from ..jit.loop import helper
@@ -52,6 +52,9 @@ class Moments(LoopKernel):
         self.needs_inputs = self.needs_outputs = [0]
         self.forward_scratch = {"shift": self.columns.constants(1), "sums": self.columns.sums(2)}
         self.backward_scratch = {"constants": self.columns.constants(3)}
+
+    def reads_view(self, position: int, view: View) -> bool:
+        return position == 0 and self.columns.takes(view)
 
     def forward(self, buffers: Buffers) -> list[Call]:
         shift, sums = buffers.scratch["shift"], buffers.scratch["sums"]
@@ -121,6 +124,11 @@ class Normalize(LoopKernel):
         self.columns = by_channel(self, [0, *self.addends])
         self.saved = {"constants": self.columns.constants(4)}
         self.backward_scratch = {"sums": self.columns.sums(2)}
+
+    def reads_view(self, position: int, view: View) -> bool:
+        return position == 0 and self.columns.takes(view)
+
+    writes_view = reads_view
 
     def forward(self, buffers: Buffers) -> list[Call]:
         inputs, constants = buffers.inputs, buffers.saved["constants"]

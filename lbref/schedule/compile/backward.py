@@ -44,7 +44,12 @@ def _through(task: Task, gradients: dict[Slot, Slot]) -> list[Step]:
     """The first share of a gradient overwrites its slot, and the later ones are added."""
     kernel, layer = task.kernel, task.node.layer
     dinputs: list[Any] = [None] * len(task.inputs)
-    accumulate, adds = set(), []
+    accumulate, adds, fills = set(), [], []
+    problem, views = kernel.problem, (*task.input_views, *task.output_views)
+    for slot, view, flag in zip((*task.inputs, *task.outputs), views, problem.wanted + problem.seeded):
+        if flag and view and not view.whole and slot not in gradients:  # the rest of it may get no share
+            gradients[slot] = _gradient(slot)
+            fills.append(Step(BACKWARD, layer, "fill", [], [gradients[slot]]))
     for i in (i for i, wanted in enumerate(kernel.problem.wanted) if wanted):
         slot, total = task.inputs[i], gradients.get(task.inputs[i])
         if total is None:
@@ -71,7 +76,7 @@ def _through(task: Task, gradients: dict[Slot, Slot]) -> list[Step]:
         dinputs=dinputs,
         accumulate=accumulate,
     )
-    return [step, *adds]
+    return [*fills, step, *adds]
 
 
 def _gradient(slot: Slot) -> Slot:

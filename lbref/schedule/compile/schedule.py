@@ -191,8 +191,9 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
     graph = broadcast_late(graph, kept)
     required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
 
+    joins = not (request.seeds and target.options.recompute)  # which repeats the one step that made a slot
     tasks, epilogue, slots = choose_kernels(
-        graph, target.specs, target.backend_of, target.placement.plan, required, kept, request.study
+        graph, target.specs, target.backend_of, target.placement.plan, required, kept, request.study, joins
     )
     starts = {slots[x]: value for x, value in seeds.items() if x and x in required}
     # A weight that the seeds do not depend on has a gradient of zero.

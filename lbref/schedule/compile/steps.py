@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from ...backend import Kernel, Spec
+from ...backend import Kernel, Spec, View
 from ...backend.base import op_types
 from ...layers import Node, Place
 
@@ -45,6 +45,9 @@ class Task:
     inputs: tuple[Any, ...]  # slots, and None for an absent input
     outputs: tuple[Slot, ...]
     saved: dict[str, Slot]
+    #: For each input and output: None, or the view of its slot that the kernel sees. So it is with gradients.
+    input_views: tuple[View | None, ...]
+    output_views: tuple[View | None, ...]
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -87,6 +90,10 @@ class Step:
         reads, writes = (
             [str(s) for s in slots if s.role not in (SAVED, SCRATCH)] for slots in (self.reads, self.writes)
         )
+        if self.task and not self.task.outputs:  # it only makes a view
+            reads, writes = (
+                [x.name for x in side] for side in (self.task.node.inputs, self.task.node.outputs)
+            )
         ops = "+".join(kind.__name__ for kind in op_types(self.task.node.op)) if self.task else ""
         call = f"{ops or self.label}({', '.join(reads)})" + f"  [{self.label}]" * bool(ops)
         number = "" if self.micro_batch is None else f"{self.micro_batch:2} "

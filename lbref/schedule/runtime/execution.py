@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backend import Buffers, Call, HostCall, Pack, Spec
+from ...backend import Buffers, Call, HostCall, Pack, Spec, View
 from ...layers import Layer, Tensor
 from ...ops import Array
 from ..compile.checks import check_node
@@ -82,10 +82,12 @@ class Execution:
 
     # Binding
 
-    def array(self, slot: Slot | None, spec: Spec | None = None) -> Any:
+    def array(self, slot: Slot | None, spec: Spec | None = None, view: View | None = None) -> Any:
         """A slot's memory. A kernel's ``spec`` may differ from the slot's in where axes of size 1 stand."""
         if slot is None:
             return None
+        if view:
+            return view.on(self.arena, self.schedule.memory.offsets[slot], spec)
         if not slot.place:
             return (spec or slot.spec).view(self.arena, self.schedule.memory.offsets[slot])
         name, store = slot.place.block, self.store
@@ -98,13 +100,13 @@ class Execution:
             task, kernel = step.task, step.task.kernel
             buffers = Buffers(
                 kernel.backend,
-                list(map(self.array, step.inputs, kernel.inputs)),
-                list(map(self.array, step.outputs, kernel.outputs)),
+                list(map(self.array, step.inputs, kernel.inputs, task.input_views)),
+                list(map(self.array, step.outputs, kernel.outputs, task.output_views)),
                 {name: self.array(slot) for name, slot in step.saved.items()},
                 {name: self.array(slot) for name, slot in step.scratch.items()},
                 self._notes.get(task, Forgetful()),
-                list(map(self.array, step.doutputs, kernel.outputs)),
-                list(map(self.array, step.dinputs, kernel.inputs)),
+                list(map(self.array, step.doutputs, kernel.outputs, task.output_views)),
+                list(map(self.array, step.dinputs, kernel.inputs, task.input_views)),
                 step.accumulate,
                 {i: slot.name for i, slot in enumerate(task.inputs) if slot and slot.role == WEIGHT},
                 partial(_shared_pack, self.store, self._packs),

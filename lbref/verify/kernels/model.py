@@ -90,7 +90,8 @@ def _problems(model: Model, schedule: Schedule, batch: Any, seed: int) -> Iterat
             given = [x and np.asarray(known[x], x.dtype) for x in node.inputs]
             expected = Expected(node.definition, given, task.kernel.problem.training, seed)
             known |= zip(node.outputs, expected.outputs)
-            yield task, expected
+            if task.outputs:  # a view has no kernel to check
+                yield task, expected
 
 
 def _judge(task: Task, expected: Expected, reference_wanted: bool) -> Report:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...backend import Backend, Binding, Kernel, Problem, ReferenceKernel
+from ...backend.direct import partial_views
 from ...ops import Array
 from ..report import hints
 from ..report.checks import FAIL, UNSUPPORTED, Check
@@ -52,11 +53,11 @@ def identical(a: Any, b: Any) -> bool:
 class Trial:
     """One kernel, bound to buffers, against what is expected of it."""
 
-    def __init__(self, kernel: Kernel, expected: Expected, in_place: bool = False) -> None:
+    def __init__(self, kernel: Kernel, expected: Expected, **how: bool) -> None:
         self.kernel, self.expected = kernel, expected
         self.model = ErrorModel.of(expected.dtype, expected.op, kernel)
         self.dys = expected.seeds(kernel.problem, self.model)
-        self.binding = Binding(kernel, expected.inputs, in_place)
+        self.binding = Binding(kernel, expected.inputs, **how)
         self.writes: set[tuple[str, str]] = set()
         if isinstance(kernel, UserKernel):
             self.writes = kernel.subject.overwritten
@@ -157,10 +158,12 @@ def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
     if not all(check.passed for check in checks) or isinstance(kernel, UserKernel):
         return checks  # the variants would only say the same again
 
-    def attempt(label: str, problem: Problem, in_place: bool = False, accumulate: bool = False) -> None:
+    def attempt(label: str, problem: Problem, accumulate: bool = False, **how: bool) -> None:
         try:
             own = kernel if problem is kernel.problem else plan(problem)
-            found = Trial(own, expected, in_place).checks(accumulate)
+            if how.get("as_views") and not any(partial_views(own)):
+                return
+            found = Trial(own, expected, **how).checks(accumulate)
             found += fallback(own) if type(own) is not type(kernel) else []
             checks.extend(replace(c, name=f"{c.name} [{label}]", kernel=own.label, way=label) for c in found)
         except Exception as error:
@@ -172,4 +175,6 @@ def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
         attempt("accumulating", kernel.problem, accumulate=True)
     if kernel.in_place:
         attempt("in place", kernel.problem, in_place=True)
+    if type(kernel).reads_view is not Kernel.reads_view:
+        attempt("on views", channels_last(kernel.problem, kernel.backend), accumulate=True, as_views=True)
     return checks

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Backend, Buffers, Call, Kernel, Problem, Spec
+from lbref.backend import Backend, Buffers, Call, Kernel, Problem, Spec, View
 from lbref.ops import Array
 
 from ...copies import copy
@@ -49,6 +49,10 @@ class MatMul(Kernel):
         self.backward_scratch |= {
             f"d{i}": own for i, own in enumerate(whole) if own.size != self.inputs[i].size
         }
+
+    def reads_view(self, position: int, view: View) -> bool:
+        """A factor's rows may be any distance apart, as those of one head are. Only ``sum_to`` needs more."""
+        return 1 in view.strides[-2:] and min(view.shape[-2:]) > 1 and view.shape == self.shapes[position]
 
     def forward(self, buffers: Buffers) -> list[Call]:
         a, b = map(repeated, buffers.inputs, self.shapes)
