@@ -51,9 +51,14 @@ def test_a_dense_block_copies_each_feature_once(rng, nested, training):
         ["copy", "copy", "view"],
         *[["copy", "view"]] * 2,
     ]
-    assert all(
-        name.startswith("loop") for own in labels(model, batch, training, "norm1", "norm2") for name in own
-    )
+    tasks = model.schedule(batch, training).tasks
+    assert all(task.input_views[0] for task in tasks if task.layers[:1] == ("norm2",) and task.saved)
+    assert [task.node.inputs[0].shape[1] for task in tasks if task.node.op == ops.Moments()] == [
+        20,
+        4,
+        4,
+        4,
+    ] * training
     assert "numba:view" in str(model.describe(batch))
 
 

@@ -19,6 +19,7 @@ from .formulas import broadcast_late
 from .kernels import choose_kernels
 from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
+from .moments import share_moments
 from .placement import Placement
 from .recompute import recomputed, segments_of
 from .request import Request, check_shapes
@@ -188,7 +189,7 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
     if request.study:
         kept += [*inputs, graph.counter]  # forward may be run again
         watched += [*graph.results.values(), *inputs]
-    graph = broadcast_late(graph, kept)
+    graph = broadcast_late(graph if request.study else share_moments(graph, target.backend_of), kept)
     required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
 
     joins = not (request.seeds and target.options.recompute)  # which repeats the one step that made a slot

@@ -55,21 +55,31 @@ class Join:
         return Located(self.slot, View.of(self.slot.spec).sliced((*before, slice(first.start, last.stop))))
 
 
-def find_joins(nodes: Sequence[Node], wanted: Collection[Tensor]) -> dict[Tensor, tuple[Join, list[Tensor]]]:
-    """For the output of each concatenation: its buffer, and its pieces with nested concatenations undone."""
+def axis_of(concatenation: Node) -> int:
+    return array_axis(concatenation.op.axis, len(concatenation.outputs[0].shape))
+
+
+def find_pieces(concatenations: Sequence[Node]) -> dict[Tensor, list[Tensor]]:
+    """What each one's output is made of, with nested ones undone. One that repeats a piece is left out."""
     pieces: dict[Tensor, list[Tensor]] = {}
-    axis = {node.outputs[0]: array_axis(node.op.axis, len(node.outputs[0].shape)) for node in nodes}
-    for node in nodes:
+    axis = {node.outputs[0]: axis_of(node) for node in concatenations}
+    for node in concatenations:
         (y,) = node.outputs
         own = [p for x in node.inputs for p in (pieces[x] if x in pieces and axis[x] == axis[y] else [x])]
         if len(set(own)) == len(own):
             pieces[y] = own
+    return pieces
+
+
+def find_joins(nodes: Sequence[Node], wanted: Collection[Tensor]) -> dict[Tensor, tuple[Join, list[Tensor]]]:
+    """For the output of each of these concatenations: its buffer, and its pieces."""
+    pieces = find_pieces(nodes)
     found, holding = {}, defaultdict[tuple[Tensor, int, bool], list[Join]](list)
     for node in sorted(
         (n for n in nodes if n.outputs[0] in pieces), key=lambda n: -len(pieces[n.outputs[0]])
     ):
         (y,) = node.outputs
-        own, kind = pieces[y], (axis[y], y in wanted)
+        own, kind = pieces[y], (axis_of(node), y in wanted)
         fitting = (j for j in holding[own[0], *kind] if j.pieces[j.pieces.index(own[0]) :][: len(own)] == own)
         if not (join := next(fitting, None)):
             if len(own) == 1:
