@@ -198,7 +198,10 @@ class Output(NamedTuple):
 
 def log_softmax(x: Array, axis: int | tuple[int, ...]) -> Array:
     shifted = x - x.max(axis=axis, keepdims=True)  # changes nothing, but keeps exp from overflowing
-    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
+    # A maximum's term is 1. Kept out of the sum, it cannot round away the others.
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis=axis, keepdims=True)
+    ties = (shifted == 0).sum(axis=axis, keepdims=True, dtype=x.dtype) - 1
+    return shifted - np.log1p(others + ties)
 
 
 @dataclass(frozen=True)

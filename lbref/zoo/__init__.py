@@ -1,5 +1,6 @@
 """Ready-made models and data."""
 
+from .autoencoder import LETTERS, decode_latent, python_words, strings, vae
 from .blueprint import Blueprint, random_batch
 from .characters import (
     ALPHABET,
@@ -24,6 +25,7 @@ from .volumes import balls, cosmoflow, fields, unet
 __all__ = [
     "ALPHABET",
     "FASHION_CLASSES",
+    "LETTERS",
     "STATES",
     "Blueprint",
     "balls",
@@ -32,6 +34,7 @@ __all__ = [
     "cosmoflow",
     "dcgan",
     "decode",
+    "decode_latent",
     "digits",
     "digits_cnn",
     "digits_gru",
@@ -45,12 +48,15 @@ __all__ = [
     "pretrained_gpt",
     "pretrained_tokenizer",
     "python_topics",
+    "python_words",
     "random_batch",
     "read_text",
     "resnet18",
     "sample_text",
+    "strings",
     "token_windows",
     "unet",
+    "vae",
     "vgg",
     "vit",
     "windows",
