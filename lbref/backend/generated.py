@@ -44,10 +44,11 @@ def trace(op: ops.Formula, dtypes: Sequence[np.dtype], factor: float = 1) -> tup
         raise Unsupported(f"{type(op).__name__} cannot be traced: {error}") from None
 
 
-def summary(op: ops.Op) -> str:
-    """The names of the steps of a formula, as in "exp+multiply"."""
-    parts = [step[0] for step in op.steps] if isinstance(op, ops.Composite) else [op]
-    return "+".join(type(part).__name__.lower() for part in parts)
+def summary(stages: Sequence[ops.Op]) -> str:
+    """What ``describe()`` calls some ops that are fused, as in "exp+multiply"."""
+    steps = [step for op in stages for step in (op.steps if isinstance(op, ops.Composite) else [[op]])]
+    names = [type(op).__name__.lower() for op, *_ in steps]
+    return "+".join(names if len(names) < 5 else [names[0], f"{len(names) - 2} more", names[-1]])
 
 
 class GeneratedKernel(Kernel):
@@ -62,7 +63,7 @@ class GeneratedKernel(Kernel):
         formula, reduce = (*stages, None)[:2]
         if reduce and not (reduce.linear and self.outputs[0].dtype.kind == "f"):
             raise Unsupported("only a sum or a mean of real numbers is fused")
-        names = "+".join(map(summary, stages))
+        names = summary(stages)
         self.name += f" {names}" * ("+" in names)
 
         whole = broadcast_shape(*[x.shape for x in self.inputs])

@@ -12,13 +12,27 @@ from torch.nn.utils import rnn
 from .. import layers as L
 from ..layers import Layer, Part
 from ..layers.base import fill
+from ..ops import FORMULAS
 from ..ops.window import Window, slide, slide_back
+from .torch_formulas import in_torch
 
 
 class Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+
+
+class Constant(nn.Module):
+    """One sample of it, which broadcasts over the batch."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        dtype = torch.int64 if layer.integer else torch.float64
+        self.register_buffer("value", torch.full((1, *layer.dims), layer.value, dtype=dtype))
+
+    def forward(self) -> Any:
+        return self.value
 
 
 class ScaleBias(nn.Module):
@@ -203,6 +217,8 @@ def scale_bias(layer: Any) -> Any:
 
 
 MODULES: dict[type, Callable[..., Any]] = {
+    **{getattr(L, kind.__name__): lambda layer: Function(in_torch(layer.op)) for kind in FORMULAS},
+    L.Constant: Constant,
     **dict.fromkeys([L.Convolution, L.Deconvolution], convolution),
     **dict.fromkeys([L.FullyConnected, L.ChannelwiseFullyConnected], linear),
     **dict.fromkeys([L.GRU, L.LSTM, L.RNN], recurrent),
@@ -214,16 +230,10 @@ MODULES: dict[type, Callable[..., Any]] = {
     L.MeanSquaredError: squared_error,
     L.Embedding: lambda layer: nn.Embedding(layer.num_embeddings, layer.embedding_dim, layer.op.padding_idx),
     L.Relu: lambda layer: nn.ReLU(),
-    L.Sigmoid: lambda layer: nn.Sigmoid(),
-    L.Tanh: lambda layer: nn.Tanh(),
-    L.LeakyRelu: lambda layer: nn.LeakyReLU(layer.op.negative_slope),
-    L.Elu: lambda layer: nn.ELU(layer.op.alpha),
     L.Dropout: lambda layer: nn.Dropout(1 - layer.keep_prob),
     L.Identity: lambda layer: nn.Identity(),
     L.StopGradient: lambda layer: Function(torch.detach),
-    L.Multiply: lambda layer: Function(torch.mul),
     L.Sum: lambda layer: Function(lambda first, *rest: sum(rest, first)),
-    L.Scale: lambda layer: Function(lambda x: layer.op.constant * x),
     L.Reshape: lambda layer: Function(lambda x: x.reshape(len(x), *layer.op.dims)),
     L.Transpose: lambda layer: Function(lambda x, order=layer.op.order: x.permute(order)),
     L.Slice: lambda layer: Function(itemgetter(layer.op.region(len(layer.dims) + 1))),
@@ -232,6 +242,5 @@ MODULES: dict[type, Callable[..., Any]] = {
     L.WeightsLayer: Values,
     L.LayerNorm: layer_norm,
     L.Positions: positions,
-    L.Gelu: lambda layer: nn.GELU("tanh" if layer.op.approximate else "none"),
     Part: lambda layer: Function(lambda outputs: outputs[layer.index]),
 }

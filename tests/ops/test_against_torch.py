@@ -1,5 +1,7 @@
 """Every case of every op, forward and backward, against PyTorch's float64 and its autograd."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,6 @@ from lbref.ops.base import as_tuple
 from lbref.verify import Case, records, select
 from lbref.verify.cases.base import weight
 from tests.conftest import optional
-from tests.ops.torch_formulas import FORMULAS
 
 torch = optional("torch")
 F = torch.nn.functional
@@ -182,8 +183,24 @@ def sample_sum(x):
     return x.flatten(1).sum(1)
 
 
+def formula(op, *inputs):
+    from lbref.bench.torch_formulas import in_torch
+
+    return in_torch(op)(*inputs)
+
+
+def composite(op, *inputs):
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
+    known = {f"x{i}": x.to(dtype) for i, x in enumerate(inputs)}
+    for i, (step, *operands) in enumerate(op.steps):
+        own = [known[x] if x in known else torch.tensor([x], dtype=dtype) for x in operands]
+        y = known[f"t{i}"] = formula(step, *own)
+    return y
+
+
 ORACLES = {
-    **FORMULAS,
+    **dict.fromkeys(ops.FORMULAS, formula),
+    ops.Composite: composite,
     ops.LayerNorm: layer_norm(F.layer_norm),
     ops.RMSNorm: layer_norm(F.rms_norm),
     ops.GroupNorm: lambda op, x, *w: channel_affine(

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import lbref as lb
 from lbref import ops
 from lbref.verify import select
+from tests.conftest import available
 
 CELLS = pytest.mark.parametrize("cell", [ops.RNN(), ops.GRU(), ops.LSTM()], ids=repr)
 
@@ -133,3 +135,10 @@ def test_backward_refuses_a_gradient_that_would_only_broadcast():
         op.backward(saved, np.ones((1, 3)))
     dx, _, dbias = op.backward(saved, np.float32([[1, 2, 3], [4, 5, 6]]))
     assert (dx.dtype, dbias.tolist()) == (np.float32, [5, 7, 9])
+
+
+@pytest.mark.parametrize("name", ["reference", "numba"])
+def test_the_logarithm_of_a_probability_near_one_keeps_its_digits(name):
+    twin = lb.backend.Twin(ops.LogSoftmax(), lb.get_backend(available(name)))
+    y, _ = twin.forward(np.float32([[0, -18, -18], [5, 5, -np.inf]]))
+    np.testing.assert_allclose(y[:, 0], [-2 * np.exp(-18), -np.log(2)], 1e-6)

@@ -19,7 +19,7 @@ def test_a_divergence_and_its_sum_are_one_loop(rng):
         lb.Model(divergence, backend="numba"),
         {k: rng.normal(size=(3, 20)) for k in ("mean", "log_variance")},
     )
-    name = "loop exp+pow+sum+subtract+subtract+scale+reduce"
+    name = "loop exp+5 more+reduce"
     assert labels(model, batch) == [name] and str(model.describe(batch)).count(name) == 7
     assert len(labels(lb.Model(divergence, backend=lb.get_backend("numba", fusion=False)), batch)) == 7
 

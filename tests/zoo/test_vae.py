@@ -30,7 +30,7 @@ def test_it_learns_to_spell_words_that_it_has_not_seen():
     assert len(words) > 1500 and not set(words) & set(unseen)
     net, held_out = zoo.vae(), zoo.strings(unseen)
     model = net.model()
-    model.fit(zoo.strings(words), lb.Adam(0.005), epochs=20, batch_size=32, progress=False)
+    model.fit(zoo.strings(words), lb.Adam(0.005), epochs=12, batch_size=32, progress=False)
     written = zoo.decode_latent(model, model.predict(held_out)["mean"])
     # A decoder that ignored its code would write one word for all.
     assert np.mean([a[:2] == b[:2] for a, b in zip(written, unseen)]) > 0.6

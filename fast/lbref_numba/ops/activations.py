@@ -44,14 +44,14 @@ def row_statistics(x: Array, row: int, powers: Any) -> tuple[Any, Any]:
         power = exp(load(x, (row, c), classes - c) - top)
         store(powers, (row, c), power, classes - c)
         sums += where(iota() < classes - c, power, 0)
-    return top, np.float32(total(sums))
+    return top, total(sums)
 
 
 @loop
 def softmax(start: int, stop: int, x: Array, y: Array) -> None:
     classes = x.shape[1]
     for row in range(start, stop):
-        share = np.float32(1) / row_statistics(x, row, y)[1]
+        share = np.float32(1 / row_statistics(x, row, y)[1])
         for c in range(classes):
             y[row, c] *= share
 
@@ -61,7 +61,7 @@ def log_softmax(start: int, stop: int, x: Array, y: Array) -> None:
     classes = x.shape[1]
     for row in range(start, stop):
         top, norm = row_statistics(x, row, None)
-        logarithm = np.log(norm)
+        logarithm = np.float32(np.log(norm))  # in float64, a sum just above 1 keeps its digits
         for c in range(0, classes, LANES):
             store(y, (row, c), load(x, (row, c), classes - c) - top - logarithm, classes - c)
 
