@@ -11,11 +11,12 @@ from lbref.backend import Call, Spec, View, channels_last
 from lbref.ops import Array
 
 from ..jit.loop import Loop, helper, loop
-from ..jit.vectors import LANES, entries, iota, load, put, store, total, vector, where
+from ..jit.vectors import LANES, entries, iota, load, operation, put, store, total, vector, where
 from .base import Formula, LoopKernel, flat, same
 
 SPAN = 2048  # columns in a task: their constants and sums stay in the first-level cache
 MOST_CHUNKS = 64
+ROWS_AHEAD = 4
 #: With fewer pixels than this, adding up the lanes would take much of an NCHW pass's time.
 LEAST_PIXELS = 32
 
@@ -171,6 +172,16 @@ def _in_matrix(row: int, width: int, column: int) -> Any:
     return row, column
 
 
+@operation
+def _prefetch(arrays: Any, row: Any, column: Any) -> None:
+    """Of those with gaps between their rows, which a CPU does not foresee."""
+    if isinstance(arrays, tuple):
+        for array in arrays:
+            _prefetch(array, row, column)
+    elif not getattr(arrays, "contiguous", True):
+        arrays.at((row, column)).prefetch()
+
+
 @functools.cache
 def _sweep(formula: Formula, whole_vectors: bool, index: Any) -> Loop:
     @loop
@@ -187,6 +198,7 @@ def _sweep(formula: Formula, whole_vectors: bool, index: Any) -> Loop:
                 right = min(left + span, width, size - row * width)
                 for c in range(left, right, LANES):
                     i, count = index(row, width, c), LANES if whole_vectors else right - c
+                    _prefetch((operands, targets), row + ROWS_AHEAD, c)
                     values, terms = formula(*(load(operands, i, count) + load(constants, c, count)))
                     put(targets, i, values, count, adding)
                     put(sums, (chunk, c), terms, count, row > top)
