@@ -161,6 +161,8 @@ class Buffers:
     #: For each input that is one of the model's weights, its key.
     weights: Mapping[int, str] = field(default_factory=dict)
     shared_pack: Callable[[Hashable, Callable[[], Pack]], Pack] | None = None
+    #: In inference, the inputs that are weights which ranks have gathered for just this step.
+    gathered: Collection[int] = ()
 
     def pack(
         self, key: Hashable, spec: Spec, fill: Callable[[Array], list[Call]], sources: Sequence[int]
@@ -178,5 +180,9 @@ class Buffers:
         present = [i for i in sources if self.inputs[i] is not None]
         if self.shared_pack and all(i in self.weights for i in present):
             return self.shared_pack((key, spec, *[self.weights[i] for i in present]), make).array, []
+        if self.shared_pack and all(i in self.gathered for i in present):
+            # Layers take turns with one array, or every rank would keep all the weights after all.
+            array = self.shared_pack((key, spec, *present), lambda: Pack(self.backend.empty(spec), [])).array
+            return array, fill(array)
         own = make()
         return own.array, own.calls

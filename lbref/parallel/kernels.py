@@ -237,5 +237,6 @@ KERNELS: dict[type, Any] = {
     Idle: Zeros,
     AddBorders: Borders,
     StackMoments: Stack,
-    **dict.fromkeys((MergeMoments, OwnRows, Summarize, MergeSummaries), Summary),
+    **dict.fromkeys((MergeMoments, OwnRows, MergeSummaries), Summary),
+    Summarize: ReferenceKernel,
 }

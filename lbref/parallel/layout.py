@@ -172,10 +172,20 @@ class Layout:
         return self.grids.get(name, self.world).ranks
 
     def describe(self, name: str) -> str:
+        """A layer's grid, what its axis "tensor" cuts, and its stage of ZeRO."""
         layer = self.network.layers.get(name)
         keys = [self.network.keys[weight] for weight in layer.weights.values()] if layer else []
         stages = {self.shardings[key].stage for key in keys if key in self.shardings}
-        return str(self.grids.get(name, "")) + "".join(f", ZeRO-{stage}" for stage in sorted(stages))
+        sums = {
+            self._features[node].letter not in node.axes.outputs[0].letters
+            for node in (layer.sketch.nodes if layer else ())
+            if node in self._features and node.axes
+        }
+        how = " then ".join(
+            words for summed, words in ((False, "features"), (True, "partial sums")) if summed in sums
+        )
+        how = f" ({how or 'positions'})" * bool(self.cuts_features(name))
+        return str(self.grids.get(name, "")) + how + "".join(f", ZeRO-{stage}" for stage in sorted(stages))
 
     def _copy_tied_weights(self) -> None:
         """Each stage that reads a weight keeps a copy, if it would cut it alike. Otherwise it fetches it."""

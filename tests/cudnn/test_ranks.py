@@ -14,6 +14,7 @@ SCRIPT = """
 import sys, warnings
 import lbref as lb
 from tests.parallel.sweep import assert_same, results
+from tests.parallel.sweep_sequences import SequenceBuilder
 
 warnings.filterwarnings("error", "cudnn")
 comm = lb.world()
@@ -23,6 +24,9 @@ if not {real}:
     stand_in.install()
 for seed in range(8 if {real} else 3):
     assert_same(results(comm, seed, 2, "cudnn"), results(None, seed, 2))
+for seed in (6, 8):  # ZeRO-3, and a tensor split
+    case = "float64", SequenceBuilder
+    assert_same(results(comm, seed, 2, "cudnn", *case), results(None, seed, 2, "reference", *case))
 assert {real} or not stand_in.state.misuses, stand_in.state.misuses[0]
 """
 

@@ -36,3 +36,11 @@ def test_mpi_ranks(mpiexec, size):
 def test_fast_kernels_against_the_serial_reference(seed, size, fast):
     for got in lb.simulate(size, results, seed, size, fast, "float32", timeout=300):
         assert_same(got, results(None, seed, size, "reference", "float32"), tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [6, 8])
+def test_fast_kernels_on_transformers(seed, fast):
+    expected = results(None, seed, 2, "reference", "float32", SequenceBuilder)
+    for got in lb.simulate(2, results, seed, 2, fast, "float32", SequenceBuilder, timeout=300):
+        assert_same(got, expected, tolerance=1e-4)

@@ -214,6 +214,21 @@ def test_fast_kernels_read_gathered_weights_as_they_arrive(fast):
     assert set(lb.simulate(2, copies)[0]) <= {"tokens.embeddings"}  # the last layer transposes it
 
 
+def test_inference_keeps_no_packed_copy_of_all_the_weights(fast):
+    x = lb.Input((256,), name="x")
+    for _ in range(8):
+        x = lb.FullyConnected(x, 256)
+    batch, serial = np.ones((4, 256)), lb.Model(x, backend=fast)
+    expected = serial.predict(batch)
+
+    def grown(comm):
+        model = lb.Model(x, backend=fast, comm=comm, parallel_strategy=zero(3))
+        np.testing.assert_allclose(*model.predict(batch).values(), *expected.values(), atol=1e-4)
+        return sum(pack.array.nbytes for pack in model.engine.state.store._packs.values())
+
+    assert 0 < lb.simulate(2, grown)[0] < 2 * 4 * 256 * 256
+
+
 def limited_losses(comm, strategy, megabytes):
     """The first losses of a GPT whose weights, gradients and moments take 400 MB, given so much more room."""
     import resource

@@ -15,6 +15,7 @@ from ..compile.schedule import Schedule
 from ..compile.steps import (
     BACKWARD,
     FORWARD,
+    GATHERED,
     GRADIENT,
     RECOMPUTE,
     UPDATE,
@@ -110,6 +111,9 @@ class Execution:
                 step.accumulate,
                 {i: slot.name for i, slot in enumerate(task.inputs) if slot and slot.role == WEIGHT},
                 partial(_shared_pack, self.store, self._packs),
+                []
+                if kernel.problem.training
+                else [i for i, x in enumerate(step.inputs) if x and x.role == GATHERED],
             )
             return kernel.backward(buffers) if step.dinputs else kernel.forward(buffers)
         if isinstance(step, CheckIndices):
