@@ -9,7 +9,7 @@ import numpy as np
 from .axes import Signature
 from .base import Array, Range, Shape, aligned, require, require_count, require_range, require_shape, sum_to
 from .calls import CheckedOp, checked
-from .random import scramble
+from .random import GOLDEN, scramble
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Attention(CheckedOp):
         seed, step = counter.astype(np.uint64).reshape(2, 1)
         bits = scramble(scramble(scramble(seed) + step) + np.uint64(self.stream))
         for position in self.positions(scores.shape):
-            bits = scramble(bits + position.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+            bits = scramble(bits + position.astype(np.uint64) * np.uint64(GOLDEN))
         return (bits >> np.uint64(32) < self.threshold).astype(scores.dtype) / self.keep_prob
 
     @property

@@ -22,8 +22,7 @@ from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
 from .partition import Partition, region, shift
-from .ring import RingAttention
-from .ring_kernel import Ring
+from .ring import Ring, RingAttention
 from .sharding import Collective
 
 #: How many numbers each rank sends in a poll. All polls are alike, so ranks that are out of step can tell.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lbref as lb
-from lbref.parallel.ring_kernel import Ring
+from lbref.parallel.ring import Ring
 from tests.conftest import available
 from tests.parallel.sweep import assert_same
 

@@ -10,7 +10,7 @@ from ...backend import Backend, Call, HostCall
 from ...ranks.comm.traffic import Traffic
 from ...schedule import Engine, Execution, Request
 from ...schedule.compile.steps import FORWARD, UPDATE
-from ..ring_kernel import Passing
+from ..ring import Passing
 from .trace import COMMUNICATE, COMPUTE, PACK, Event, Trace
 from .workload import arena_by_role, event_of, live_bytes, memory, splits
 

@@ -19,7 +19,7 @@ from ..gradients import Reducing
 from ..kernels import Exchange, Messages
 from ..layout import Layout
 from ..placement import Distributed
-from ..ring_kernel import Ring
+from ..ring import Ring
 from ..sharding import START
 from .trace import COMPUTE, PACK, Event, InputBoxes, Memory
 

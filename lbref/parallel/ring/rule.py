@@ -1,24 +1,22 @@
-"""Ring attention: the ranks that share a time axis keep their queries, and pass keys and values round.
+"""The rule for attention under ``sequence_groups``.
 
 Under a causal mask late queries see more keys than early ones. So each rank first swaps the second half of
 its steps with the rank at the other end of the sequence, which leaves all with the same work at every turn:
 
     steps     0 1 | 2 3 | 4 5 | 6 7            zigzag     0 7 | 2 5 | 4 3 | 6 1
-
-``ring_kernel.py`` runs the op that this rule makes.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import ops
-from ..layers import Tensor
-from ..ops import Array, Op
-from ..ops.base import Range, require_range
-from .partition import Partition, block
-from .rewriter import Rewriter
-from .rule import by_axes, split_of
+from ... import ops
+from ...layers import Tensor
+from ...ops import Array, Op
+from ...ops.base import Range, require_range
+from ..partition import Partition, block
+from ..rewriter import Rewriter
+from ..rule import by_axes, split_of
 
 Pieces = tuple[Range, ...]
 
