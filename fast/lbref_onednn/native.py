@@ -37,7 +37,7 @@ POOLING = {"max": 0x1FF, "average": 0x2FF, "average_no_pad": 0x3FF}
 ADD, MULTIPLY, REDUCE_SUM = 0x1FFF0, 0x1FFF1, 0x2FFF4
 RESAMPLING = {"nearest": 0x2FFF0, "linear": 0x2FFF1}
 REDUCTIONS = {"sum": REDUCE_SUM, "mean": 0x2FFF6}
-SOFTMAX = 0x30000
+SOFTMAX, LRN_ACROSS_CHANNELS = 0x30000, 0xAFF
 USE_GLOBAL_STATS, USE_SCALE, USE_SHIFT = 1, 2, 4
 LEFT_TO_RIGHT, RIGHT_TO_LEFT = 1, 2
 
@@ -108,6 +108,8 @@ _PRIMITIVES = {
     "batch_normalization_backward": [c_int, *_pointers(3), c_float, c_uint, c_void_p],
     "layer_normalization_forward": [c_int, *_pointers(3), c_float, c_uint],
     "layer_normalization_backward": [c_int, *_pointers(4), c_float, c_uint, c_void_p],
+    "lrn_forward": [c_int, c_int, *_pointers(2), c_int64, c_float, c_float, c_float],
+    "lrn_backward": [c_int, *_pointers(3), c_int64, c_float, c_float, c_float, c_void_p],
     "inner_product_forward": [c_int, *_pointers(4)],
     "inner_product_backward_data": _pointers(4),
     "inner_product_backward_weights": _pointers(5),

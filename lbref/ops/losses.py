@@ -99,7 +99,8 @@ class SoftmaxCrossEntropy(Labelled):
         require(0 <= smoothing <= 1, f"label_smoothing must be between 0 and 1, got {smoothing}")
 
     class Saved(NamedTuple):
-        error: Array  # classes last, and 0 at positions that are not valid
+        probabilities: Array  # classes last, and 0 at positions that are not valid
+        target: Array
         divisor: Array
 
     @checked
@@ -112,10 +113,11 @@ class SoftmaxCrossEntropy(Labelled):
         target = np.where(valid, (1 - smoothing) * one_hot + smoothing / classes, 0)
         divisor = self.divisor(valid).astype(scores.dtype)
         loss = -sample_sum(target * np.where(target != 0, log_probabilities, 0)) / divisor
-        return loss, self.Saved(np.where(valid, np.exp(log_probabilities), 0) - target, divisor)
+        return loss, self.Saved(np.where(valid, np.exp(log_probabilities), 0), target, divisor)
 
     def backward(self, saved: Saved, dloss: Array) -> tuple[Array, None, None]:
-        dscores = saved.error * per_sample(dloss / saved.divisor, saved.error.ndim)
+        error = saved.probabilities - saved.target
+        dscores = error * per_sample(dloss / saved.divisor, error.ndim)
         return np.moveaxis(dscores, -1, array_axis(self.axis, dscores.ndim)), None, None
 
 

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     convolution,
     dropout,
     formulas,
+    group_norm,
     indexing,
     layer_norm,
     linear,
@@ -16,6 +17,7 @@ from . import (  # noqa: F401
     pooling,
     recurrent,
     reductions,
+    response_norm,
     scale_bias,
     updates,
 )

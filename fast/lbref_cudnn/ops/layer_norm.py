@@ -1,9 +1,10 @@
-"""Layer normalization, with one team of threads for each row."""
+"""Layer and RMS norm, with one team of threads for each row."""
 
+from math import prod
 from typing import Any
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec, Unsupported
+from lbref.backend import Buffers, Call, Problem, Spec
 
 from ..kernel import GpuKernel, twins
 from ..loops import Loop, team_for
@@ -19,10 +20,10 @@ LAYER_NORM = Loop(
     "layer_norm",
     ROW_MEAN
     + """
-    ROW_MEAN(mean, x[at]);
+    ROW_MEAN(mean, centred ? x[at] : 0);
     ROW_MEAN(variance, (x[at] - mean) * (x[at] - mean));
     const T inverse = 1 / sqrt(variance + epsilon);
-    EACH_ENTRY y[at] = scale[c] * ((x[at] - mean) * inverse) + bias[c];
+    EACH_ENTRY y[at] = (scale ? scale[c] : 1) * ((x[at] - mean) * inverse) + (bias ? bias[c] : 0);
     if (means && member == 0) means[i] = mean, inverses[i] = inverse;
     """,
 )
@@ -33,8 +34,9 @@ LAYER_NORM_BACK = Loop(
     + """
     const T mean = means[i], inverse = inverses[i];
     #define NORMALIZED ((x[at] - mean) * inverse)
-    #define D fma(scale[c], dy[at], (T)0)  // rounded alike in each use, so that equal terms cancel exactly
-    ROW_MEAN(shift, D);
+    // It is rounded alike in each use, so that equal terms cancel exactly.
+    #define D (scale ? fma(scale[c], dy[at], (T)0) : dy[at])
+    ROW_MEAN(shift, centred ? D : 0);
     ROW_MEAN(stretch, D * NORMALIZED);
     EACH_ENTRY dx[at] = (D - shift - NORMALIZED * stretch) * inverse + (add ? dx[at] : 0);
     """,
@@ -43,17 +45,20 @@ NORMALIZED_PRODUCTS = summing("normalized_products", "dy[at] * ((x[at] - means[k
 
 
 @twins.of(ops.LayerNorm)
+@twins.of(ops.RMSNorm)
 class LayerNorm(GpuKernel):
     name = "layer_norm"
     accumulates = (0,)
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
-        if None in self.inputs:
-            raise Unsupported("it needs both a scale and a bias")
         self.row_major()
-        self.needs_inputs, width = (0, 1), self.inputs[1].size
-        self.rows, self.sizes = self.inputs[0].size // width, {"width": width, **team_for(width, 1)}
+        x, self.needs_inputs = self.inputs[0], (0, 1)
+        width = prod(x.shape[len(self.op.shared_axes(x.ndim)) :])
+        self.rows, self.sizes = (
+            x.size // width,
+            {"width": width, "centred": self.op.centred, **team_for(width, 1)},
+        )
         self.total = Total(self.rows, width, 1)
         if problem.training:
             self.saved = dict.fromkeys(("means", "inverses"), Spec((self.rows,), self.dtype))

@@ -1,10 +1,11 @@
 """Losses, and the sums that end a step."""
 
+import re
 from math import prod
 from typing import Any
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec, Unsupported
+from lbref.backend import Buffers, Call, Problem, Spec
 from lbref.ops.base import array_axis
 
 from ..kernel import GpuKernel, around, optional, shared_scratch, twins
@@ -12,16 +13,27 @@ from ..loops import Loop, team_for
 from ..totals import Total, summing
 from .activations import EACH_CLASS, LOG_SUM_EXP
 
-# Iteration i has one label. Each sample has `positions` of them, and `per_step` at each step of its length.
+# Label i is valid unless it is ignored or past its sample's length. A step has `per_step` of its `positions`.
+WITHIN = "(!lengths || {0} % positions < lengths[{0} / positions] * per_step)"
+VALID = f"(!(ignores && labels[{{0}}] == ignored) && {WITHIN})"
+COUNT = summing("valid_labels", VALID.format("at"))
 CROSS_ENTROPY = Loop(
     "cross_entropy",
     EACH_CLASS
     + LOG_SUM_EXP
-    + """
-    const int count = lengths ? (int)lengths[i / positions] * per_step : positions, label = labels[i];
-    const bool valid = i % positions < count;
-    if (member == 0) losses[i] = valid ? (log_total - (x[first + label * inner] - peak)) / count : 0;
-    if (error) EACH_CLASS error[at] = valid ? (exp(x[at] - peak - log_total) - (c == label)) / count : 0;
+    + f"""
+    const bool valid = {VALID.format("i")};
+    const int label = valid ? labels[i] : 0;
+    const T divisor = counts ? counts[i / positions] : averages ? positions : 1;
+    double gaps = 0;
+    if (smooths) {{
+        EACH_CLASS gaps += peak - x[at];
+        gaps = smoothing * TEAM_SUM(gaps) / classes;
+    }}
+    const T loss = log_total + (1 - smoothing) * (peak - x[first + label * inner]) + gaps;
+    if (member == 0) losses[i] = valid ? loss / divisor : 0;
+    #define TARGET ((c == label) * (1 - smoothing) + smoothing / classes)
+    if (error) EACH_CLASS error[at] = valid ? (exp(x[at] - peak - log_total) - TARGET) / divisor : 0;
     """,
 )
 CROSS_ENTROPY_BACK = Loop("cross_entropy_back", "dx[i] = error[i] * dloss[i / size];")
@@ -33,65 +45,101 @@ class SoftmaxCrossEntropy(GpuKernel):
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
-        if self.op != type(self.op)(self.op.axis):
-            raise Unsupported("it has only the plain mean over all labels")
-        scores, labels = self.inputs[:2]
-        axis = array_axis(self.op.axis, scores.ndim)
+        (scores, labels), op = self.inputs[:2], self.op
+        axis = array_axis(op.axis, scores.ndim)
         self.row_major()
         if axis == 1 and scores == scores.channels_last():  # its positions are in the labels' order too
             self.inputs[0] = scores
         _, classes, inner = around(self.inputs[0], axis)
-        positions, per_step = prod(labels.shape[1:]), prod(labels.shape[2:])
-        self.constants = {"classes": classes, "inner": inner, "positions": positions, "per_step": per_step}
-        self.constants |= team_for(classes, inner)
-        self.needs_inputs, self.mean = (), Total(1, labels.shape[0], positions)
+        positions, ignores, averages = (
+            prod(labels.shape[1:]),
+            op.ignore_index is not None,
+            op.reduction == "mean",
+        )
+        self.validity = {"positions": positions, "per_step": prod(labels.shape[2:])}
+        self.validity |= {"ignores": ignores, "ignored": int(op.ignore_index or 0)}
+        self.constants = {
+            "classes": classes,
+            "inner": inner,
+            "averages": averages,
+            **team_for(classes, inner),
+        }
+        self.constants |= {"smoothing": float(op.label_smoothing), "smooths": bool(op.label_smoothing)}
+        self.needs_inputs, self.total = (), Total(1, labels.shape[0], positions)
         if positions > 1:
-            self.forward_scratch = {"losses": Spec(labels.shape, self.dtype), **self.mean.scratch}
+            self.forward_scratch = {"losses": Spec(labels.shape, self.dtype), **self.total.scratch}
+            if averages and (ignores or optional(self.inputs, 2)):
+                self.forward_scratch["counts"] = self.outputs[0]
         if problem.training:
             self.saved["error"] = self.inputs[0]
 
     def forward(self, buffers: Buffers) -> list[Call]:
         (scores, labels), (loss,), scratch = buffers.inputs[:2], buffers.outputs, buffers.scratch
-        losses, error, lengths = (
-            scratch.get("losses", loss),
-            buffers.saved.get("error"),
-            optional(buffers.inputs, 2),
-        )
-        arrays = {"x": scores, "labels": labels, "lengths": lengths, "losses": losses, "error": error}
-        calls = CROSS_ENTROPY(self.gpu, labels.size, **arrays, **self.constants)
-        return calls if losses is loss else calls + self.mean(self.gpu, loss, scratch, x=losses)
+        losses, counts = scratch.get("losses", loss), scratch.get("counts")
+        validity = {"labels": labels, "lengths": optional(buffers.inputs, 2), **self.validity}
+        arrays = {"x": scores, "losses": losses, "counts": counts, "error": buffers.saved.get("error")}
+        calls = [] if counts is None else self.total(self.gpu, counts, scratch, COUNT, **validity)
+        calls += CROSS_ENTROPY(self.gpu, labels.size, **arrays, **validity, **self.constants)
+        return calls if losses is loss else calls + self.total(self.gpu, loss, scratch, x=losses)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         dx, (dloss,), error = buffers.dinputs[0], buffers.doutputs, buffers.saved["error"]
         return CROSS_ENTROPY_BACK(self.gpu, dx.size, dx=dx, error=error, dloss=dloss, size=dx.size // len(dx))
 
 
-SQUARED_ERROR = summing("squared_error", "(a[at] - b[at]) * (a[at] - b[at])")
-SQUARED_ERROR_BACK = Loop("squared_error_back", "da[i] = 2 * (a[i] - b[i]) * dloss[i / size] / size;")
+def mean_loops(name: str, term: str, dprediction: str, dtruth: str) -> tuple[str, Loop, Loop]:
+    """From CUDA C for a term of the mean and for its two derivatives, at a prediction P and a truth Y."""
+    back = f"""
+    const int at = i;
+    const T weight = dloss[i / size] / size;
+    if (dprediction) dprediction[i] = ({dprediction}) * weight;
+    if (dtruth) dtruth[i] = ({dtruth}) * weight;
+    """
+    term, back = (re.sub(r"\bY\b", "truth[at]", re.sub(r"\bP\b", "prediction[at]", x)) for x in (term, back))
+    return name, summing(name, term), Loop(f"{name}_back", back)
 
 
-@twins.of(ops.MeanSquaredError)
-class MeanSquaredError(GpuKernel):
-    name = "squared_error"
+SIGN, TAIL = "(P > Y ? 1 : P < Y ? -1 : P - Y)", "1 / (1 + exp(fabs(P)))"
+LOG_YES, LOG_NO = (f"({x} < -100 ? -100 : {x})" for x in ("log(P)", "log1p(-P)"))
+MEANS = {
+    ops.MeanSquaredError: mean_loops("squared_error", "(P - Y) * (P - Y)", "2 * (P - Y)", "2 * (Y - P)"),
+    ops.MeanAbsoluteError: mean_loops("absolute_error", "fabs(P - Y)", SIGN, f"-{SIGN}"),
+    ops.SigmoidBinaryCrossEntropy: mean_loops(
+        "sigmoid_cross_entropy",
+        "(P > 0 ? 1 - Y : -Y) * P + log1p(exp(-fabs(P)))",
+        f"P > 0 ? 1 - Y - {TAIL} : {TAIL} - Y",
+        "-P",
+    ),
+    ops.BinaryCrossEntropy: mean_loops(
+        "binary_cross_entropy",
+        f"(Y - 1) * {LOG_NO} - Y * {LOG_YES}",
+        "(P - Y) / (P * (1 - P) < (T)1e-12 ? (T)1e-12 : P * (1 - P))",
+        f"{LOG_NO} - {LOG_YES}",
+    ),
+}
 
+
+class Mean(GpuKernel):
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
         self.row_major()
+        self.name, self.terms, self.back = MEANS[type(self.op)]
         batch, self.size = self.inputs[0].shape[0], prod(self.inputs[0].shape[1:])
         self.mean = Total(1, batch, self.size)
         self.forward_scratch = self.mean.scratch
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        (a, b), (loss,) = buffers.inputs, buffers.outputs
-        return self.mean(self.gpu, loss, buffers.scratch, SQUARED_ERROR, divisor=self.size, a=a, b=b)
+        pair, (loss,) = dict(zip(("prediction", "truth"), buffers.inputs)), buffers.outputs
+        return self.mean(self.gpu, loss, buffers.scratch, self.terms, divisor=self.size, **pair)
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        calls, (dloss,) = [], buffers.doutputs
-        for da, a, b in zip(buffers.dinputs, buffers.inputs, buffers.inputs[::-1]):
-            if da is not None:
-                calls += SQUARED_ERROR_BACK(self.gpu, a.size, da=da, a=a, b=b, dloss=dloss, size=self.size)
-        return calls
+        names = "prediction", "truth", "dprediction", "dtruth", "dloss"
+        arrays = dict(zip(names, (*buffers.inputs, *buffers.dinputs, *buffers.doutputs)))
+        return self.back(self.gpu, self.inputs[0].size, **arrays, size=self.size)
 
+
+for kind in MEANS:
+    twins.of(kind)(Mean)
 
 SQUARES = summing("squares", "x[at] * x[at]")
 SQUARES_BACK = Loop("squares_back", "dx[i] = 2 * x[i] * dy[0] + (add ? dx[i] : 0);")

@@ -1,4 +1,4 @@
-"""Layer normalization, and batch normalization with the batch's statistics or with given ones."""
+"""Layer and response norm, and batch norm with the batch's statistics or with given ones."""
 
 from math import prod
 from typing import Any
@@ -55,7 +55,7 @@ class LayerNorm(Norm):
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
         if None in self.inputs:
-            raise Unsupported("it needs both a scale and a bias")
+            raise Unsupported("its twin needs both a scale and a bias")
         self.inputs = [spec.ordered() for spec in self.inputs]
         x, scale, _ = self.inputs
         rows = Spec((x.size // scale.size,), FLOAT32)
@@ -106,3 +106,35 @@ class BatchNormalization(PerChannel):
         zeros = [dx for dx in buffers.dinputs[3 if seeded else 0 :] if dx is not None]
         calls = [call for dx in zeros for call in self.backend.fill(dx, 0)]
         return calls + (super().backward(buffers) if seeded else [])
+
+
+@twins.of(ops.LocalResponseNormalization)
+class LocalResponseNormalization(Float32Kernel):
+    name = "lrn"
+
+    def __init__(self, problem: Problem, backend: Any) -> None:
+        super().__init__(problem, backend)
+        if (op := self.op).size % 2 == 0:
+            raise Unsupported("its window has as many channels before as after")
+        self.inputs[0] = self.outputs[0] = x = self.inputs[0].channels_last()
+        image = Spec((*x.shape[:2], 1, prod(x.shape[2:])), FLOAT32).channels_last()
+        settings = int(op.size), float(op.alpha), float(op.beta), float(op.k)
+        ahead = primitive(
+            "lrn_forward", self.propagation, native.LRN_ACROSS_CHANNELS, image, image, *settings
+        )
+        self.ahead, self.forward_scratch = Pass(ahead), scratch_for(Pass(ahead))
+        if problem.training:
+            back = primitive(
+                "lrn_backward", native.LRN_ACROSS_CHANNELS, image, image, image, *settings, ahead
+            )
+            self.back, self.backward_scratch = Pass(back), scratch_for(Pass(back))
+            self.saved = {"workspace": ahead.layout("workspace").spec}
+
+    def forward(self, buffers: Buffers) -> list[Call]:
+        return self.ahead.bind(
+            buffers.scratch, src=buffers.inputs[0], dst=buffers.outputs[0], **buffers.saved
+        )
+
+    def backward(self, buffers: Buffers) -> list[Call]:
+        (x,), (dy,), (dx,) = buffers.inputs, buffers.doutputs, buffers.dinputs
+        return self.back.bind(buffers.scratch, src=x, diff_dst=dy, diff_src=dx, **buffers.saved)
