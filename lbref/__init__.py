@@ -69,6 +69,7 @@ from .layers import (
     HeNormalInitializer,
     HeUniformInitializer,
     Identity,
+    IdentityZero,
     Initializer,
     Input,
     InstanceNorm,

@@ -64,38 +64,45 @@ def import_prototext(
     path: PathLike | Sequence[PathLike],
     input_dims: InputDims = None,
     outputs: Sequence[str] | None = None,
+    skip: Sequence[str] = (),
     **keywords: Any,
 ) -> Any:
     """A model from one or several files of LBANN's, or the optimizer if they hold no model.
 
     ``input_dims`` gives each input's dims, by its name or its data field. ``outputs`` names layers, by
     default the predictions. The model has the files' ``.optimizer`` and ``.metrics``, and ``.skipped``.
+    ``skip`` names callbacks and training algorithms to pass over, though they would change training.
     """
     from .formats import prototext
 
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    document = prototext.parse(paths)
+    document = prototext.parse(paths, [skip] if isinstance(skip, str) else skip)
     if document.proto.model.layer:
         result: Any = _model(prototext.read(document, input_dims or {}, outputs), keywords)
     else:
         result = prototext.read_optimizer(document)
         skipped = f", only {', '.join(document.skipped)}" if document.skipped else ""
-        require(result, f"{', '.join(map(str, paths))}: there are no layers and no sgd or adam{skipped}")
+        require(result, f"{', '.join(map(str, paths))}: there are no layers and no optimizer{skipped}")
     if document.skipped:
         warnings.warn(f"skipped {', '.join(document.skipped)}", stacklevel=2)
     return result
 
 
-def export_prototext(model: Model, path: PathLike, optimizer: Any = None, values: bool = True) -> None:
+def export_prototext(
+    model: Model, path: PathLike, optimizer: Any = None, values: bool = True, input_dims: InputDims = None
+) -> None:
     """Write the model, its objective, and ``optimizer`` or else its own, for LBANN. Every rank must call it.
 
     With ``values=False`` the weights get their initializers in place of the values that they have now.
+    ``input_dims`` fixes free axes, which many of LBANN's layers cannot have.
     """
     from .formats import prototext
 
     parts = Path(path), model.network, model.gather_weights(), model.frozen, model.parallel_strategy
     write_once(
-        model.comm, path, lambda: prototext.write(*parts, optimizer or model.optimizer, values).encode()
+        model.comm,
+        path,
+        lambda: prototext.write(*parts, optimizer or model.optimizer, values, input_dims).encode(),
     )
 
 

@@ -130,6 +130,7 @@ from .shapes import Concatenation, Reshape, Slice, Transpose
 from .simple import (
     Dropout,
     Identity,
+    IdentityZero,
     LogSoftmax,
     Pooling,
     Softmax,
@@ -205,6 +206,7 @@ __all__ = [
     "HeNormalInitializer",
     "HeUniformInitializer",
     "Identity",
+    "IdentityZero",
     "InTopK",
     "Initializer",
     "Input",

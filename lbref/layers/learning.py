@@ -141,7 +141,10 @@ class ChannelwiseFullyConnected(FullyConnected):
 
 
 class Embedding(Layer):
-    """A vector for each integer. Weight: ``embeddings``, whose row ``padding_idx`` starts and stays at 0."""
+    """A vector for each integer. Weight: ``embeddings``, whose row ``padding_idx`` starts and stays at 0.
+
+    An integer that is no row's is an error. With ``outside="zero"``, as in LBANN, it gives zeros.
+    """
 
     def __init__(
         self,
@@ -149,18 +152,29 @@ class Embedding(Layer):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
+        outside: str = "error",
         **options: Any,
     ) -> None:
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.num_embeddings, self.embedding_dim, self.outside = num_embeddings, embedding_dim, outside
         self.op = ops.Embedding(padding_idx)
         super().__init__(parent, **options)
 
     def setup(self) -> None:
+        require(self.outside in ("error", "zero"), f'outside must be "error" or "zero", got {self.outside!r}')
         rows = require_count("num_embeddings", self.num_embeddings)
         width = require_count("embedding_dim", self.embedding_dim)
         self.declare("embeddings", (rows, width), NormalInitializer(), (rows, width))
         if "embeddings" not in self.borrowed:
             self.weights["embeddings"] = self.padded(self.weights["embeddings"])
+
+    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
+        (indices,), table = parents, emit.weight("embeddings")
+        if self.outside == "error":
+            return emit(self.op, indices, table)
+        nearest = emit(ops.Composite(((ops.Clamp(0, self.num_embeddings - 1), "x0"),)), indices)
+        inside = emit(ops.Composite(((ops.Equal(), "x0", "x1"),)), indices, nearest)
+        inside = emit.cast(emit(ops.Reshape((*inside.shape[1:], 1)), inside), emit.dtype)
+        return emit(ops.Composite(((ops.Select(), "x1", "x0", 0),)), emit(self.op, nearest, table), inside)
 
     def padded(self, weight: Weight) -> Weight:
         """``weight``, with its row ``padding_idx`` starting at 0, unless its values were given."""

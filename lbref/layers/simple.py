@@ -93,3 +93,16 @@ class Identity(Layer):
 
     def setup(self) -> None:
         check_batch_axis(self.batch_axis, self.operands[0].dims)
+
+
+class IdentityZero(Layer):
+    """The input, but in training 0 while the layer is frozen: LBANN's switch between a GAN's losses."""
+
+    op = ops.Identity()
+
+    def __init__(self, parent: Layer, **options: Any) -> None:
+        super().__init__(parent, **options)
+
+    def lower(self, emit: Lowering, *parents: Any) -> Tensor:
+        (x,) = parents
+        return emit(ops.Constant(0, x.shape, x.dtype.name)) if emit.frozen else emit(self.op, x)

@@ -1,6 +1,7 @@
 """Optimizers, learn rates and the training loop."""
 
 from .base import Optimizer
+from .callbacks import CallbackSchedule, Freezing, ReplaceWeights
 from .composite import Alternate, Groups, Minimize
 from .first_order import CustomOptimizer
 from .forms import local_batch
@@ -13,13 +14,16 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "Alternate",
+    "CallbackSchedule",
     "CosineDecay",
     "CustomOptimizer",
+    "Freezing",
     "Groups",
     "History",
     "Minimize",
     "Optimizer",
     "RMSprop",
+    "ReplaceWeights",
     "StepDecay",
     "local_batch",
 ]

@@ -76,7 +76,7 @@ class FirstOrder(Optimizer):
     clip_norm: float | None = None
 
     def __post_init__(self) -> None:
-        self._rate(0)
+        self._rate(0, 0)
         require_between("weight_decay", self.weight_decay)
         if self.clip_norm is not None:
             require_positive("clip_norm", self.clip_norm)
@@ -96,7 +96,10 @@ class FirstOrder(Optimizer):
         """``scale`` multiplies the gradients before anything else does."""
         known = self._known(engine)
         clip = scale * clip_factor(self.clip_norm, scale * norm)
-        move, counts = self.plan(engine, keys, self._rate(known.steps), clip, norm), known.counts
+        move, counts = (
+            self.plan(engine, keys, self._rate(known.steps, engine.state.epoch_count), clip, norm),
+            known.counts,
+        )
 
         def commit() -> None:
             engine.state.store.touch()
@@ -109,13 +112,19 @@ class FirstOrder(Optimizer):
 
     def reach(self, engine: Engine, key: str) -> float:
         """How far a gradient moves a weight in all: momentum applies it 1 / (1 - momentum) times."""
-        return self._rate(self._known(engine).steps) / (1 - getattr(self, "momentum", 0))
+        return self._rate(self._known(engine).steps, engine.state.epoch_count) / (
+            1 - getattr(self, "momentum", 0)
+        )
 
     def settings(self, state: TrainingState) -> dict[str, Any]:
         known = state.optimizers.get(self)
         steps = int(known["steps"]) if isinstance(known, Mapping) else known.steps if known else 0
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        own |= {"kind": type(self).__name__, "steps": steps, "learn_rate": self._rate(steps)}
+        own |= {
+            "kind": type(self).__name__,
+            "steps": steps,
+            "learn_rate": self._rate(steps, state.epoch_count),
+        }
         return {
             k: float(x) if isinstance(x, int | np.number) else x for k, x in own.items() if not callable(x)
         }
@@ -139,7 +148,8 @@ class FirstOrder(Optimizer):
         )
         model.engine.state.optimizers.set(self, Moments.from_arrays(state, model.weights))
 
-    def _rate(self, step: int) -> float:
+    def _rate(self, step: int, epoch: int) -> float:
+        step = epoch if getattr(self.learn_rate, "counts_epochs", False) else step
         return require_between(
             "learn_rate", self.learn_rate(step) if callable(self.learn_rate) else self.learn_rate
         )

@@ -47,7 +47,7 @@ def train_step(
             require_finite_step(engine, execution, arrays, loss)
             gradients = gradient_norm(engine, keys) ** 2
         move = optimizer.prepare(engine, keys, sqrt(gradients), execution)
-        _commit(engine, uses, move, engine.share(keys), *[execution.commit] * bool(execution.graph.updates))
+        _commit(engine, uses, *[execution.commit] * bool(execution.graph.updates), move, engine.share(keys))
     return execution, loss
 
 
@@ -72,7 +72,7 @@ def apply_gradients(engine: Engine, gradients: Gradients, optimizer: Optimizer) 
         weights.upload(state.store.gradients, arrays | running)
         require_finite(engine, [*arrays, *running])
         move = optimizer.prepare(engine, tuple(arrays), gradient_norm(engine, arrays), None)
-        _commit(engine, uses, move, engine.share(tuple(arrays)), lambda: weights.update(running))
+        _commit(engine, uses, lambda: weights.update(running), move, engine.share(tuple(arrays)))
 
 
 def _commit(engine: Engine, uses: int, *moves: Call) -> None:

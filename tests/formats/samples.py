@@ -232,6 +232,9 @@ SAMPLES = COMMON | {
         for reduction in ("mean", "sum")
     ],
     "top_k_accuracy": lambda: lb.Accuracy(x(5, 4), integers(4, name="labels"), ignore_index=0, top_k=2),
+    "switch": lambda: lb.IdentityZero(x(None, 3)),
+    "lenient_embedding": lambda: lb.Embedding(3 * integers(None, name="tokens") - 2, 3, 2, outside="zero"),
+    "whole_ranks": lambda: [y for a in [x(3, 4)] for y in (lb.Argmin(a, None, True), lb.InTopK(a, 5, None))],
     "applied": lambda: lb.Apply(lb.ops.LeakyRelu(0.5), x(3)),
 }
 

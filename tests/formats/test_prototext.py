@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 import lbref as lb
+from lbref.formats.prototext.families.common import words
+from lbref.layers.base import fill
+from tests.formats.lbann import OPERATOR, after_input, reader
 from tests.formats.samples import COMMON, SAMPLES, batch_for, randomized, x
 from tests.networks import assert_same, classifier, images
 
@@ -26,21 +29,8 @@ model {
 }
 """
 ADAM = "optimizer { adam { learn_rate: 0.1 beta1: 0.9 beta2: 0.99 eps: 1e-3 } }"
-OPERATOR = "operator_layer {{ ops {{ parameters {{ [type.googleapis.com/lbann_data.{}Operator] {{}} }} }} }}"
 DIMS = {"image": (1, 4, 5), "label": (3,)}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(text, input_dims=DIMS, **keywords):
-        (path := tmp_path / "m.prototext").write_bytes(text.encode() if isinstance(text, str) else text)
-        return lb.import_prototext(path, input_dims, **{"backend": "reference", **keywords})
-
-    return read
-
-
-def after_input(*lines):
-    return "\n".join(['model { layer { name: "x" input {} }', *lines, "}"])
+read = reader(DIMS)
 
 
 def test_a_model_has_lbann_s_defaults_and_numerics(read, rng):
@@ -97,12 +87,12 @@ def test_spelling_does_not_matter(read, spelling):
 
 
 FAULTS = {
-    "line 13: .*instance_norm": ("softmax {}", "instance_norm {}"),
+    "line 13: .*group_norm": ("softmax {}", "group_norm {}"),
     "line 10: .*conv_dims": ("kernel_size", "conv_dims"),
     "line 4: .*mini_batch_size": ("num_epochs", "mini_batch_size"),
-    "line 13: .*ErfOperator": (
+    "line 13: .*MishOperator": (
         "softmax {}",
-        OPERATOR.format("Erf"),
+        OPERATOR.format("Mish", ""),
     ),
     "line 14: parents has 'prob label'": ('["prob", "label"]', '"prob label"'),
     "line 14: .*cannot have 1 parents": ('["prob", "label"]', '"prob"'),
@@ -121,6 +111,45 @@ FAULTS = {
 def test_faults_are_reported_with_their_line(read, message):
     with pytest.raises(ValueError, match=f"m.prototext, {message}"):
         read(MODEL.replace(*FAULTS[message]))
+
+
+def test_one_refusal_lists_all_that_is_unsupported(read):
+    text = after_input(
+        'layer { name: "a" parents: "x" sort { descending: true } }',
+        'layer { name: "b" parents: "a" sort {} }',
+        'layer { name: "c" parents: "b" datatype: FP16 dft_abs {} }',
+        'layer { name: "d" parents: "x" batch_normalization { stats_aggregation: "node_local" } }',
+        "callback { mixup { alpha: 0.5 } } callback { poly_learning_rate { num_epochs: 3 } }",
+    )
+    text += "trainer { training_algorithm { parameters { [type.googleapis.com/lbann_data.KFAC] {} } } }"
+    text += "optimizer { hypergradient_adam { beta1: 0.9 } }"
+    with pytest.raises(NotImplementedError) as refusal:
+        read(text, {"x": (3,)})
+    listed = [r"layer sort \(.*line 2, and 1 more", "dft_abs .*line 4", "FP16 .*line 4", "node_local.*line 5"]
+    listed += ["mixup .*line 6", "needs max_iter.*line 6", "algorithm KFAC", "optimizer hypergradient_adam"]
+    assert [refusal.match(pattern) for pattern in listed] == [True] * str(refusal.value).count("\n")
+    with pytest.raises(NotImplementedError, match="layer sort"):
+        read(text, {})
+
+
+def test_what_cannot_affect_the_result_is_skipped(read):
+    text = after_input(
+        'num_batches: 3 metric { python_metric { module: "m" } } weights { name: "v" } weights { name: "w" }',
+        'layer { name: "y" parents: "x" weights: ["v", "w"] fully_connected { num_neurons: 2 } }',
+        "callback { mixup { alpha: 0.5 } }",
+    )
+    model = read(text, {"x": (3,)}, skip=["mixup"])
+    assert model.skipped == ["python_metric (line 2)", "callback mixup (line 4)", "the spare weights w of y"]
+
+
+def test_sharded_weights_are_zero_stage_3(read, tmp_path):
+    text = after_input(
+        'weights { name: "w" sharded: true sharding_strategy: GRID_ROWS }',
+        'layer { name: "y" parents: "x" weights: "w" fully_connected { num_neurons: 2 } }',
+    )
+    lb.export_prototext(read(text, {"x": (3,)}), tmp_path / "again.prototext")
+    back = lb.import_prototext(tmp_path / "again.prototext", backend="reference")
+    assert back.layers["y"].parallel_strategy == lb.ParallelStrategy(zero_stage=3)
 
 
 def test_bad_files(read, tmp_path):
@@ -166,9 +195,9 @@ def test_weights_objects(read, tmp_path):
 def test_slices_go_to_children_in_order_and_an_edge_counts_once(read):
     text = after_input(
         'layer { name: "cut" parents: "x" children: ["first", "second"] slice { slice_points: [0, 2, 4] } }',
-        f'layer {{ name: "second" parents: "cut" {OPERATOR.format("Square")} }}',
+        f'layer {{ name: "second" parents: "cut" {OPERATOR.format("Square", "")} }}',
         'layer { name: "first" parents: ["cut", "cut"] sum {} }',
-        f'layer {{ name: "less" parents: ["first", "second"] {OPERATOR.format("Subtract")} }}',
+        f'layer {{ name: "less" parents: ["first", "second"] {OPERATOR.format("Subtract", "")} }}',
         'layer { name: "both" parents: ["first", "second", "less"] hadamard {} }',
         'layer { name: "y" parents: ["less", "both"] weighted_sum { scaling_factors: [1, 100] } }',
     )
@@ -219,20 +248,59 @@ def test_a_strategy_that_lbann_would_ignore_is_listed(read):
     assert model.skipped == ["the parallel_strategy of b"]
 
 
+#: The samples that LBANN cannot compute.
+BEYOND = words(
+    """uneven_convolution same_convolution same_deconvolution cropped_deconvolution ceil_pooling same_pooling
+    float_indices applied time_major ranks bidirectional_gru textbook_gru lstm plain_lstm projected_lstm
+    clipped_lstm rnn"""
+)
+
+
+def assert_comes_back(model, path, **keywords):
+    """LBANN has only real numbers, and its scalars have dims (1,)."""
+    lb.export_prototext(model, path, **keywords)
+    back, batch = lb.import_prototext(path, backend="reference"), batch_for(model)
+    got, expected = back.predict({name: batch[name] for name in back.network.inputs}), model.predict(batch)
+    assert [y.shape[1:] or (1,) for y in got.values()] == [y.shape[1:] or (1,) for y in expected.values()]
+    for name, y in expected.items():
+        y = y[: len(got[name])]  # with no input left that is read, there is one sample
+        np.testing.assert_allclose(got[name].reshape(y.shape), y, rtol=1e-5, atol=2e-6, err_msg=name)
+    trained = [sorted(x.weights[key].size for key in x.network.trainable()) for x in (back, model)]
+    assert trained[0] == trained[1]
+
+
 @pytest.mark.parametrize("name", COMMON)
-def test_every_layer_that_lbann_has_comes_back(name, tmp_path):
-    model = randomized(COMMON[name]())
-    lb.export_prototext(model, tmp_path / "m.prototext")
-    back, batch = lb.import_prototext(tmp_path / "m.prototext", backend="reference"), batch_for(model)
-    assert_same(back.predict(batch), model.predict(batch), 1e-6)
-    assert len(back.weights) == len(model.weights)
+def test_some_layers_come_back_with_their_free_axes(name, tmp_path):
+    assert_comes_back(randomized(COMMON[name]()), tmp_path / "m.prototext")
 
 
-@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - COMMON.keys() - {"integers"}))
-def test_the_other_layers_are_refused(name, tmp_path):
+def fixed_dims(model):
+    return {name: fill(layer.dims, 5) for name, layer in model.network.inputs.items()}
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - COMMON.keys() - set(BEYOND)))
+def test_most_others_come_back_with_fixed_dims(name, tmp_path):
+    model = randomized(SAMPLES[name]())
+    assert_comes_back(model, tmp_path / "m.prototext", input_dims=fixed_dims(model))
+
+
+@pytest.mark.parametrize("name", BEYOND)
+def test_the_rest_are_refused(name, tmp_path):
+    model = lb.Model(SAMPLES[name](), backend="reference")
     with pytest.raises(NotImplementedError, match=r"^\w+: LBANN"):
-        lb.export_prototext(lb.Model(SAMPLES[name]()), tmp_path / "m.prototext")
+        lb.export_prototext(model, tmp_path / "m.prototext")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_gpt_trains_on_as_before(tmp_path):
+    blueprint = lb.zoo.gpt(vocab_size=7, width=8, depth=2, num_heads=2, length=6, dropout=0)
+    model, batch = blueprint.model(backend="reference", dtype="float64"), blueprint.random_batch(3)
+    with pytest.raises(NotImplementedError, match="give input_dims"):
+        lb.export_prototext(model, tmp_path / "m.prototext")
+    lb.export_prototext(model, tmp_path / "m.prototext", lb.SGD(0.5), input_dims=dict.fromkeys(batch, 6))
+    back = lb.import_prototext(tmp_path / "m.prototext", backend="reference")
+    for _ in range(3):
+        assert back.train_step(batch) == pytest.approx(model.train_step(batch, lb.SGD(0.5)), rel=1e-10)
 
 
 @pytest.mark.parametrize("name", ["tied", "scale_bias", "gru", "convolution"])

@@ -1,68 +1,80 @@
-"""An LBANN model as layers: its edges, weights objects, objective, metrics, strategies and optimizer."""
+"""An LBANN model as layers, with its weights objects, objective, metrics and strategies."""
 
-import graphlib
 import inspect
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ... import layers
 from ...layers import L2WeightRegularization, Layer, LayerTerm, Network, ParallelStrategy, UnknownName, Weight
+from ...layers.losses import Paired
 from ...layers.strategy import AXES
 from ...ops.base import require
 from ...parallel.layout import layer_axes
-from ...training import SGD, Adam, Optimizer
 from ..contents import MAX_SIZE, MAX_VALUES, Contents, Names, reading, supported
-from . import weights
+from . import training, weights
 from .families import READERS
-from .schema import DATATYPE, LAYER_TYPES, OPTIMIZER, PACKAGE, STRATEGY, chosen, message
+from .families.common import like, words
+from .families.reductions import row_norms
+from .schema import DATATYPE, PACKAGE, STRATEGY, chosen, message
 from .text import Document
+from .topology import Topology, by_name
 
 #: Our export marks each of the model's outputs with a dummy child, whose name ends so.
 OUTPUT_MARK = "_output"
 #: The layers that can take their dims from a hint layer.
-HINTED = "fully_connected", "reshape", "constant", "weights_layer", "tessellate"
-LOSSES = layers.CrossEntropy, layers.SoftmaxCrossEntropy, layers.MeanSquaredError, layers.CategoricalAccuracy
-
-
-def read_optimizer(document: Document) -> Optimizer | None:
-    proto = document.proto.optimizer
-    if not (kinds := chosen(proto, OPTIMIZER)):
-        return None
-    with reading(document.place("optimizer")):
-        require(len(kinds) == 1, f"there are several optimizers, {kinds}")
-        sgd, adam = proto.sgd, proto.adam
-        if kinds == ["sgd"]:
-            return SGD(sgd.learn_rate, sgd.momentum, sgd.nesterov)
-        settings = adam.learn_rate, adam.beta1, adam.beta2, adam.eps, adam.adamw_weight_decay
-        return Adam(*settings, eps_before_correction=True) if kinds == ["adam"] else None
+HINTED = words(
+    "fully_connected reshape constant weights_layer tessellate scatter unpooling gaussian uniform bernoulli "
+    "discrete_random"
+)
+#: Our losses have dims (), where LBANN's have (1,). These layers take either, and the others are given (1,).
+TAKE_SCALARS = words("operator_layer identity split evaluation dummy stop_gradient sum weighted_sum hadamard")
+LOSSES = Paired, layers.SoftmaxCrossEntropy, layers.CategoricalAccuracy
 
 
 def read(document: Document, input_dims: Mapping[str, Any], outputs: Sequence[str] | None) -> Contents:
-    reader, model = _Reader(document, input_dims), document.proto.model
-    terms, metrics = reader.layer_terms(), reader.metrics()
-    scores = [*[term.layer for term in terms], *metrics.values()]
-    results = reader.outputs(scores) if outputs is None else list(map(reader.layer, outputs))
+    training.check_callbacks(document)
+    with document.refusing():
+        reader = _Reader(document, input_dims)
+    model, terms, metrics = document.proto.model, reader.layer_terms(), reader.metrics()
+    scores = [term.layer for term in terms]
+    results = (
+        reader.outputs(scores, list(metrics.values()))
+        if outputs is None
+        else list(map(reader.layer, outputs))
+    )
     network = Network(results, terms)
     for index, term in enumerate(model.objective_function.l2_weight_regularization):
         with reading(document.place("model/objective_function/l2_weight_regularization", index)):
             terms.append(
                 L2WeightRegularization(term.scale_factor or 1, reader.penalized(network, term.weights))
             )
-    frozen = [p.name for p in model.layer if p.freeze and p.name in network.layers]
     network = Network(results, terms, reader.dtype)
-    return Contents(network, frozen, read_optimizer(document), metrics=metrics, skipped=document.skipped)
+    own = {
+        name: x.optimizer for name, x in reader.objects.items() if chosen(x.optimizer, training.OPTIMIZERS)
+    }
+    with document.refusing():
+        optimizer = training.Trainer(document, network, reader.keys(network), own).optimizer()
+    turns = [f"{p.layers_1} {p.layers_2}" for _, p, _ in training.callbacks(document, "alternate_updates")]
+    freezable = network.layers.keys() - " ".join(turns).split()
+    frozen = [p.name for p in model.layer if p.freeze and p.name in freezable]
+    return Contents(network, frozen, optimizer, metrics=metrics, skipped=document.skipped)
 
 
-class _Reader:
+class _Reader(Topology):
     def __init__(self, document: Document, input_dims: Mapping[str, Any]) -> None:
+        super().__init__(document)
         self.document, self.model = document, document.proto.model
-        self.protos, self.places = self._by_name("layer")
-        self.objects, self.object_places = self._by_name("weights")
+        self.objects, self.object_places = by_name(document, "weights")
         self.names = Names(self.protos)
-        self.kinds = {name: self._kind(name) for name in self.protos}
-        self.parents, self.children = self._edges()
+        for name, proto in self.protos.items():
+            with document.noting(self.places[name]):
+                datatype, reader = DATATYPE[proto.datatype], proto.slice.get_slice_points_from_reader
+                supported(datatype in DATATYPE[:3], f"datatype {datatype}")
+                supported(not reader and not proto.num_neurons_from_data_reader, "sizes from the data reader")
         self.input_dims = {**document.input_dims, **input_dims}
         inputs = [name for name, kind in self.kinds.items() if kind == "input"]
         for name in set(input_dims) - {*inputs, *[self.protos[name].input.data_field for name in inputs]}:
@@ -72,93 +84,71 @@ class _Reader:
         self.made: dict[str, Layer] = {}
         #: What a slice gives to each of its children.
         self.pieces: dict[tuple[str, str], Layer] = {}
-        #: For each weights object in use: our weights, and whether its values come in Fortran's order.
-        self.held: dict[str, tuple[list[Weight], bool]] = {}
-        #: Weights that our layers have and LBANN's do not.
-        self.absent: set[Weight] = set()
-        self.size = 0
-        for name in self._order():
-            with reading(self.places[name]):
-                self._make(name)
-
-    def _by_name(self, kind: str) -> tuple[dict[str, Any], dict[str, str]]:
-        protos, places = {}, {}
-        names = Names(proto.name for proto in getattr(self.model, kind))
-        for index, proto in enumerate(getattr(self.model, kind)):
-            proto.name, place = (
-                proto.name or names.fresh(f"{kind}{index}"),
-                self.document.place(f"model/{kind}", index),
-            )
-            require(proto.name not in protos, f"{place}: the name {proto.name!r} is used twice")
-            protos[proto.name], places[proto.name] = proto, place
-        return protos, places
-
-    def _kind(self, name: str) -> str:
-        kinds = chosen(self.protos[name], LAYER_TYPES)
-        require(len(kinds) == 1, f"{self.places[name]}: {name} must have one layer type, got {kinds}")
-        return kinds[0]
-
-    def _edges(self) -> tuple[dict[str, dict[str, None]], ...]:
-        """An edge may be given at either end. As in LBANN, one that is given twice counts once."""
-        for name, proto in self.protos.items():
-            for field in ("parents", "children", "hint_layer"):
-                for other in filter(
-                    None, [proto.hint_layer] if field == "hint_layer" else getattr(proto, field)
-                ):
-                    require(
-                        other in self.protos, f"{self.places[name]}: {field} has {other!r}, which is no layer"
-                    )
-        parents = {name: dict.fromkeys(proto.parents) for name, proto in self.protos.items()}
-        children = {name: dict.fromkeys(proto.children) for name, proto in self.protos.items()}
-        for name in self.protos:
-            for parent in parents[name]:
-                children[parent].setdefault(name)
-            for child in children[name]:
-                parents[child].setdefault(name)
-        return parents, children
-
-    def _order(self) -> list[str]:
-        needs = {
-            name: [*self.parents[name], *filter(None, [p.hint_layer])] for name, p in self.protos.items()
+        #: For each weights object in use. Those that a layer makes for itself go by its name and their keys.
+        self.held: dict[Any, weights.Held] = {}
+        self.size, self.finished = 0, set[int]()
+        self.readers = READERS | {
+            "input": self._input,
+            "slice": self._slice,
+            "rowwise_weights_norms": self._norms,
         }
-        try:
-            return list(graphlib.TopologicalSorter(needs).static_order())
-        except graphlib.CycleError as error:
-            cycle = error.args[1]
-            raise ValueError(
-                f"{self.places[cycle[0]]}: the layers {' > '.join(cycle)} form a cycle"
-            ) from None
+        for name in self.order():
+            # Without a parent, there are no dims to go on from.
+            if all(x in self.made for x in self.needs(name)) and self.kinds[name] in {
+                *self.readers,
+                "operator_layer",
+            }:
+                with document.noting(self.places[name]):
+                    self._make(name)
+
+    def needs(self, name: str) -> list[str]:
+        own, needs = self.protos[name].weights, super().needs(name)
+        if self.kinds[name] == "rowwise_weights_norms":  # another layer must give its weights a shape
+            users = (
+                x
+                for x, p in self.protos.items()
+                if self.kinds[x] != self.kinds[name] and set(own) & set(p.weights)
+            )
+            needs += [x for x in [next(users, None)] if x and not needs]
+        return needs
 
     def _make(self, name: str) -> None:
         proto, kind = self.protos[name], self.kinds[name]
         parents = [self.pieces.get((parent, name)) or self.made[parent] for parent in self.parents[name]]
-        datatype = DATATYPE[proto.datatype]
-        supported(datatype in DATATYPE[:3], f"datatype {datatype} is not supported")
-        dtype = {"FLOAT": "float32", "DOUBLE": "float64"}.get(datatype, "float32")
+        parents = parents if kind in TAKE_SCALARS else [like(x, x.dims or (1,)) for x in parents]
+        dtype = "float64" if DATATYPE[proto.datatype] == "DOUBLE" else "float32"
         options: dict[str, Any] = {"name": name, "dtype": None if dtype == self.dtype else dtype}
         if proto.hint_layer and kind in HINTED:
-            options["hint_layer"] = self.made[proto.hint_layer]
+            options["hint_layer"] = like(hint := self.made[proto.hint_layer], hint.dims or (1,))
+        if kind == "local_response_normalization":
+            options["device"] = proto.device_allocation
         settings = getattr(proto, kind)
         if kind == "operator_layer":
-            require(
-                len(settings.ops) == 1 and settings.ops[0].HasField("parameters"),
-                "it must have exactly one operator",
-            )
+            one = len(settings.ops) == 1 and settings.ops[0].HasField("parameters")
+            require(one, "it must have exactly one operator")
             packed = settings.ops[0].parameters
             packed.Unpack(settings := message(kind := packed.TypeName().removeprefix(f"{PACKAGE}.")))
-        reader: Any = {"input": self._input, "slice": self._slice}.get(kind) or READERS[kind]
         try:
-            inspect.signature(reader).bind(proto, options, *parents)
+            inspect.signature(self.readers[kind]).bind(proto, options, *parents)
         except TypeError:
             raise ValueError(f"{name}: a layer of type {kind} cannot have {len(parents)} parents") from None
-        layer = self.made[name] = reader(settings, options, *parents)
+        layer = self.readers[kind](settings, options, *parents)
+        # A layer that is made of several of ours gives them its dtype, and the last one its name.
+        if layer.name != name:
+            layer = layers.Identity(layer, name=name) if layer.name or id(layer) in self.finished else layer
+            layer.name = name
+        for part in layers.ancestry([layer], self.finished):
+            self.finished.add(id(part))
+            part.dtype = np.dtype(dtype) if options["dtype"] and kind != "input" else None
         self.size += sum(prod(weight.shape) for weight in layer.weights.values())
         require(self.size <= MAX_VALUES, f"{name}: the model is too large, with over {MAX_VALUES:,} weights")
         require(
             all((size or 0) <= MAX_SIZE for size in layer.dims), f"{name}: dims {layer.dims} are too large"
         )
         layer.parallel_strategy = self._strategy(proto, layer)
-        self._attach(proto, layer, getattr(settings, "transpose", False))
+        self.made[name] = layer
+        if kind != "rowwise_weights_norms":
+            self._attach(proto, layer, getattr(settings, "transpose", False))
 
     def _input(self, p: Any, options: dict[str, Any]) -> Layer:
         name = options["name"]
@@ -166,28 +156,7 @@ class _Reader:
         require(
             dims is not None, f"LBANN takes dims from its data reader: give input_dims={{{name!r}: (...)}}"
         )
-        return layers.Input(dims, "int64" if self._holds_indices(name) else None, name=name)
-
-    def _holds_indices(self, name: str) -> bool:
-        """LBANN keeps indices as floats. Ours are integers, from the input on."""
-        pending = [name]
-        for parent in pending:
-            for child in self.children[parent]:
-                labels = (
-                    self.protos[child].cross_entropy.use_labels and list(self.parents[child])[-1] == parent
-                )
-                if labels or self.kinds[child] == "embedding":
-                    return True
-                moves = self.kinds[child] in (
-                    "identity",
-                    "split",
-                    "slice",
-                    "reshape",
-                    "permute",
-                    "concatenation",
-                )
-                pending += [child] * (moves and child not in pending)
-        return False
+        return layers.Input(dims, "int64" if self.holds_indices(name) else None, name=name)
 
     def _slice(self, p: Any, options: dict[str, Any], x: Layer) -> Layer:
         """One layer of ours for each child."""
@@ -199,56 +168,75 @@ class _Reader:
         require(min(points) >= 0, f"{name}: slice_points must not be negative")
         for i, child in enumerate(children):
             own = options | {"name": self.names.fresh(f"{name}_{i}")} if i else options
-            self.pieces[name, child] = layers.Slice(x, p.axis, points[i], points[i + 1], **own)
+            self.pieces[name, child] = piece = layers.Slice(x, p.axis, points[i], points[i + 1], **own)
+            self.finished.add(id(piece))
         return self.pieces[name, children[0]]
+
+    def _norms(self, p: Any, options: dict[str, Any]) -> Layer:
+        names = self.protos[options["name"]].weights
+        require(len(names) == 1 and names[0] in self.held, "it needs one weights object, of another layer")
+        (weight, *others), fortran = self.held[names[0]]
+        supported(len(weight.shape) == 2 and not others, "rowwise_weights_norms of anything but a matrix")
+        return row_norms(weight, fortran)
 
     def _strategy(self, proto: Any, layer: Layer) -> ParallelStrategy | None:
         given, layouts = proto.parallel_strategy, ("", "data_parallel", "model_parallel")
         require(proto.data_layout in layouts, f"data_layout must be one of {layouts[1:]}")
         settings = {name: getattr(given, name) for name in STRATEGY if getattr(given, name)}
         asked = {axis for axis in AXES if settings.get(f"{axis}_groups", 0) > 1}
-        if given.procs_per_replica or not asked <= layer_axes(layer):  # LBANN, too, runs it split by sample
+        if given.procs_per_replica or (
+            asked and not asked <= layer_axes(layer)
+        ):  # LBANN splits it by sample too
             self.document.skipped.append(f"the parallel_strategy of {proto.name}")
             settings = {}
         if proto.data_layout == "model_parallel" and type(layer) is layers.FullyConnected:
             settings = settings or {"replications": 1}
-        if tag := proto.grid_tag.value or given.grid_tag.value:
+        if (tag := proto.grid_tag.value or given.grid_tag.value) > 0:
             settings["sub_branch_tag"] = tag
         if self.model.subgraph_communication and isinstance(layer, layers.Sum | layers.Concatenation):
             settings["collective_join"] = True
+        if any(name in self.objects and self.objects[name].sharded for name in proto.weights):
+            settings["zero_stage"] = 3
         return ParallelStrategy(**settings) if settings else None
 
     def _attach(self, proto: Any, layer: Layer, transpose: Any) -> None:
         """Put the named weights objects in place of the layer's default weights."""
         groups, transpose = weights.objects(layer), getattr(transpose, "value", transpose)
-        if isinstance(layer, layers.LayerNorm):
-            self.absent |= {weight for weight in layer.weights.values() if not weight.trainable}
-            groups = [keys for keys in groups if layer.weights[keys[0]].trainable]
-        require(
-            len(proto.weights) <= len(groups), f"{proto.name} takes at most {len(groups)} weights objects"
-        )
-        for name, keys in zip(proto.weights, groups):
-            require(name in self.objects, f"weights has {name!r}, which is no weights object")
-            own, fortran = [layer.weights[key] for key in keys], weights.by_columns(keys[0], transpose)
+        for name in set(proto.weights) - self.objects.keys():
+            raise ValueError(f"weights has {name!r}, which is no weights object")
+        self.document.skipped += [
+            f"the spare weights {x} of {proto.name}" for x in proto.weights[len(groups) :]
+        ]
+        for name, keys in zip(
+            [*proto.weights, *[(proto.name, keys) for keys in groups[len(proto.weights) :]]], groups
+        ):
+            own = weights.Held([layer.weights[key] for key in keys], weights.by_columns(keys[0], transpose))
             if name in self.held:
                 layer.borrowed.update(keys)
             else:
-                given, place = self.objects[name], self.object_places[name]
-                with reading(f"weights {name!r} at {place}"):
-                    usual = not chosen(given.optimizer, set(OPTIMIZER) - {"no_optimizer"})
-                    supported(
-                        usual or given.optimizer == self.document.proto.optimizer, "it has its own optimizer"
-                    )
-                    files = self.document.places.get("model/weights")
-                    folder = files[list(self.objects).index(name)][0].parent if files else Path()
-                    started = weights.unpack(given, own, keys[0], fortran, folder)
-                    if isinstance(layer, layers.Embedding):
-                        started = list(map(layer.padded, started))
-                    self.held[name] = started, fortran
-            shared, order = self.held[name]
-            same = order == fortran and [w.shape for w in shared] == [w.shape for w in own]
+                self.held[name] = self._started(name, layer, keys[0], own) if name in self.objects else own
+            shared = self.held[name]
+            same = shared.fortran == own.fortran and [w.shape for w in shared.weights] == [
+                w.shape for w in own.weights
+            ]
             supported(same, f"{proto.name} shares {name!r} in another shape, or transposed")
-            layer.weights.update(zip(keys, shared))
+            layer.weights.update(zip(keys, shared.weights))
+
+    def _started(self, name: str, layer: Layer, key: str, own: weights.Held) -> weights.Held:
+        files = self.document.places.get("model/weights")
+        folder = files[list(self.objects).index(name)][0].parent if files else Path()
+        with reading(f"weights {name!r} at {self.object_places[name]}"):
+            started = weights.unpack(self.objects[name], own.weights, key, own.fortran, folder)
+        return own._replace(
+            weights=list(map(layer.padded, started)) if isinstance(layer, layers.Embedding) else started
+        )
+
+    def keys(self, network: Network) -> dict[Any, tuple[str, ...]]:
+        """The keys that each weights object has in ``network``."""
+        held: dict[Any, Sequence[Weight]] = {name: self.held[name].weights for name in self.held}
+        return dict.fromkeys(self.objects, ()) | {
+            name: tuple(network.keys[w] for w in own if w in network.keys) for name, own in held.items()
+        }
 
     def layer(self, name: str) -> Layer:
         if name not in self.made:
@@ -263,14 +251,12 @@ class _Reader:
         return terms
 
     def penalized(self, network: Network, names: Sequence[str]) -> tuple[str, ...] | None:
-        """With no names, LBANN's penalty covers every weight, even those that are not trained."""
-        if not names:
-            keys = tuple(key for key, weight in network.weights.items() if weight not in self.absent)
-            return None if keys == network.trainable() else keys
-        for name in names:
-            require(name in self.objects, f"weights has {name!r}, which is no weights object")
-        held = [weight for name in names if name in self.held for weight in self.held[name][0]]
-        return tuple(network.keys[weight] for weight in held if weight in network.keys)
+        """With no names, LBANN's penalty covers every weights object, even those that are not trained."""
+        objects = self.keys(network)
+        for name in set(names) - self.objects.keys():
+            raise ValueError(f"weights has {name!r}, which is no weights object")
+        keys = tuple(key for name in names or objects for key in objects[name])
+        return None if sorted(keys) == sorted(network.trainable()) else keys
 
     def metrics(self) -> dict[str, Layer]:
         metrics = {}
@@ -284,16 +270,19 @@ class _Reader:
                     )
         return metrics
 
-    def outputs(self, scores: list[Layer]) -> list[Layer]:
+    def outputs(self, terms: list[Layer], metrics: list[Layer]) -> list[Layer]:
         """LBANN's models have none. They are what the losses judge, and whatever nothing else reads."""
         dummies = [self.made[name] for name, kind in self.kinds.items() if kind == "dummy"]
         if marked := [x.operands[0] for x in dummies if x.name == f"{x.operands[0].name}{OUTPUT_MARK}"]:
             return marked
-        scoring = layers.ancestry(scores)
+        scoring = dict.fromkeys(layers.ancestry([*terms, *metrics]))
         judged = [layer.operands[0] for layer in scoring if isinstance(layer, LOSSES)]
         ends = [self.made[name] for name, children in self.children.items() if not children]
         unread = [
             x for x in ends if x not in scoring and x not in dummies and not isinstance(x, layers.Input)
         ]
-        unread = [x.operands[0] if isinstance(x, LOSSES) else x for x in unread]
-        return list(dict.fromkeys([*judged, *unread])) or ends
+        found = [*judged, *[x.operands[0] if isinstance(x, LOSSES) else x for x in unread]] or ends
+        # A metric can only be computed if the model has all its weights.
+        reached = set(layers.ancestry([*found, *terms]))
+        apart = [x for x in metrics if any(y.weights and y not in reached for y in layers.ancestry([x]))]
+        return list(dict.fromkeys([*found, *apart]))

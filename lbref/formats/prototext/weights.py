@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ INITIALIZERS: dict[str, Any] = {
         for shape in ("Normal", "Uniform")
     },
 }
+
+
+class Held(NamedTuple):
+    """Our weights in one object, and whether its values come in Fortran's order."""
+
+    weights: list[Weight]
+    fortran: bool
 
 
 def objects(layer: Layer) -> list[tuple[str, ...]]:

@@ -1,15 +1,28 @@
-"""Matrix products, embeddings, scales and biases, normalization and the GRU."""
+"""Matrix products, embeddings, scales and biases, and the GRU."""
 
-import warnings
-from dataclasses import replace
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from .... import layers
 from ....layers import Layer
 from ....ops.base import require
 from ...contents import supported
-from .common import Options, Out, fields, hinted, nonzero, plain_reader, plain_writer, wrapped
+from .common import (
+    Native,
+    Options,
+    Out,
+    expansion,
+    fields,
+    fixed,
+    hinted,
+    indices,
+    like,
+    plain_reader,
+    plain_writer,
+    wrapped,
+)
 
 
 def read_matmul(p: Any, options: Options, *factors: Layer) -> Layer:
@@ -20,21 +33,9 @@ def read_matmul(p: Any, options: Options, *factors: Layer) -> Layer:
     return layers.MatMul(a, b, **options)
 
 
-def read_layer_norm(p: Any, options: Options, x: Layer) -> Layer:
-    layer = layers.LayerNorm(x, p.start_dim, wrapped(p, "epsilon", 1e-5), **options)
-    for key, weight in layer.weights.items():
-        layer.weights[key] = replace(weight, trainable=getattr(p, key))
-    return layer
-
-
-def read_batch_normalization(p: Any, options: Options, x: Layer) -> Layer:
-    older = {"": p.statistics_group_size, "local": 1, "global": -1}
-    supported(p.stats_aggregation in older, f"stats_aggregation {p.stats_aggregation!r} is not supported")
-    group = older[p.stats_aggregation] or 1
-    variance = "lbann_biased" if p.no_bessel_correction else "lbann"
-    return layers.BatchNormalization(
-        x, p.decay or 0.9, p.epsilon or 1e-5, variance, None if group < 0 else group, **options
-    )
+def _padding(p: Any) -> int | None:
+    """An index of no row stands for none."""
+    return wrapped(p, "padding_idx", None) if 0 <= p.padding_idx.value < p.num_embeddings else None
 
 
 def read_gru(p: Any, options: Options, x: Layer, hidden: Layer) -> Layer:
@@ -65,27 +66,16 @@ def write_embedding(out: Out, layer: Any, x: str) -> str:
     return y if layer.operands[0].dims else out.add("reshape", y, dims=[width])
 
 
-def write_matmul(out: Out, layer: Any, a: str, b: str) -> str:
-    left, right = (x.dims for x in layer.operands)
-    plain = len(left) == len(right) in (2, 3) and left[:-2] == right[:-2]
-    supported(plain, "LBANN multiplies two matrices, or two stacks of them of one height")
-    return out.add("matmul", a, b)
-
-
-def write_layer_norm(out: Out, layer: Any, x: str) -> str:
-    start, epsilon = layer.op.start_dim % len(layer.dims), {"value": layer.op.epsilon}
-    return out.add("layer_norm", x, start_dim=start, epsilon=epsilon, scale=True, bias=True)
-
-
-def write_batch_normalization(out: Out, layer: Any, x: str) -> str:
-    if layer.variance == "standard":
-        text = "LBANN's batch norm trains with a floor under the variance, and averages the biased variance"
-        warnings.warn(text, stacklevel=1)
-    fields = {"decay": nonzero(layer.decay), "epsilon": nonzero(layer.epsilon)}
-    group, biased = layer.statistics_group_size or -1, layer.variance != "lbann"
-    return out.add(
-        "batch_normalization", x, **fields, statistics_group_size=group, no_bessel_correction=biased
-    )
+@expansion
+def write_matmul(layer: Any, a: Any, b: Any) -> Layer:
+    """LBANN multiplies two matrices, or two stacks of them of one height."""
+    if len(a.dims) == len(b.dims) in (2, 3) and a.dims[:-2] == b.dims[:-2]:
+        return Native("matmul", layer.dims, a, b)
+    a, b = like(a, (1, *fixed(a))[-max(len(a.dims), 2) :]), like(b, (*fixed(b), 1)[: max(len(b.dims), 2)])
+    stack = np.broadcast_shapes(a.dims[:-2], b.dims[:-2])
+    a, b = (x if x.dims[:-2] == stack else layers.Tessellate(x, stack + x.dims[-2:]) for x in (a, b))
+    a, b = (like(x, (prod(stack), *x.dims[-2:])) for x in (a, b))
+    return like(a @ b, layer.dims)
 
 
 def write_gru(out: Out, layer: Any, x: str, hidden: str | None, lengths: str | None, _: None) -> str:
@@ -104,13 +94,6 @@ FIELDS: dict[str, Any] = {
     },
     "matmul": fields("bool", "transpose_a transpose_b"),
     "embedding": {**fields("int64", "num_embeddings embedding_dim"), "padding_idx": {"value": "int64"}},
-    "layer_norm": {"epsilon": {"value": "double"}, "start_dim": "int64", **fields("bool", "scale bias")},
-    "batch_normalization": {
-        **fields("double", "decay epsilon scale_init bias_init"),
-        "statistics_group_size": "int64",
-        "stats_aggregation": "string",
-        "no_bessel_correction": "bool",
-    },
     "gru": {"hidden_size": "uint64", "num_layers": {"value": "uint64"}},
 }
 READERS: dict[str, Any] = {
@@ -122,12 +105,10 @@ READERS: dict[str, Any] = {
     ),
     "matmul": read_matmul,
     "embedding": lambda p, options, x: layers.Embedding(
-        x, p.num_embeddings, p.embedding_dim, wrapped(p, "padding_idx", None), **options
+        indices(x), p.num_embeddings, p.embedding_dim, _padding(p), "zero", **options
     ),
     "entrywise_scale_bias": plain_reader(layers.EntrywiseScaleBias),
     "channelwise_scale_bias": plain_reader(layers.ChannelwiseScaleBias),
-    "layer_norm": read_layer_norm,
-    "batch_normalization": read_batch_normalization,
     "gru": read_gru,
 }
 WRITERS: dict[type, Any] = {
@@ -137,7 +118,5 @@ WRITERS: dict[type, Any] = {
     layers.Embedding: write_embedding,
     layers.EntrywiseScaleBias: plain_writer("entrywise_scale_bias"),
     layers.ChannelwiseScaleBias: plain_writer("channelwise_scale_bias"),
-    layers.LayerNorm: write_layer_norm,
-    layers.BatchNormalization: write_batch_normalization,
     layers.GRU: write_gru,
 }
