@@ -6,9 +6,9 @@ import numpy as np
 
 from ..layers import Convolution, Input, ParallelStrategy
 from ..model import Model
+from ..ops.boxes import intersect
 from ..ops.window import slide
 from ..parallel import Layout, Redistribute, distribute
-from ..parallel.partition import intersect
 from ..parallel.redistribute import Start
 from ..viz.halos import Share, plot_halos
 from ..viz.widgets import Explorer

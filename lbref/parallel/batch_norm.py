@@ -8,10 +8,11 @@ from typing import Any
 from .. import ops
 from ..layers import Tensor
 from ..ops.base import require
+from ..ops.boxes import Box
 from ..ops.normalization import bessel, count_per_channel
 from .grid import FEATURES, grid_axes
 from .local import MergeMoments, StackMoments
-from .partition import Box, Partition
+from .partition import Partition
 from .rewriter import Rewriter
 
 

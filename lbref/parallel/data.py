@@ -7,9 +7,10 @@ import numpy as np
 
 from ..ops import Array, Shape
 from ..ops.base import require
+from ..ops.boxes import Box, extent, intersect, region, relative, shift, whole
 from ..ranks.comm import Communicator
 from ..schedule.runtime.stored import Stored
-from .partition import Box, Partition, extent, intersect, region, relative, shift, whole
+from .partition import Partition
 
 
 class Local:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..ops.base import Range
+from ..ops.boxes import Box, volume
 from ..ops.window import Axis, Window
-from .partition import Box, Range, volume
 
 
 def reach(axis: Axis, outputs: Range) -> Range:

@@ -10,10 +10,10 @@ import numpy as np
 from ..backend import Backend, Buffers, Call, HostCall, Kernel, Problem, ReferenceKernel, Spec
 from ..backend.movement import Copy
 from ..ops import Array
+from ..ops.boxes import extent, intersect, region, volume
 from ..ranks.comm import Communicator
 from ..schedule.compile.steps import FORWARD
 from .local import AddBorders, Idle, MergeMoments, StackMoments
-from .partition import extent, intersect, region, volume
 from .redistribute import Piece, Redistribute, Route, Start, Wait
 from .vocabulary import MergeSummaries, OwnRows, Summarize
 

@@ -135,7 +135,7 @@ class Layout:
 
     def _cut_features(self) -> dict[Node, Features]:
         """For the nodes of the layers' sketches, joined up."""
-        nodes, names, same, outputs = [], [], {}, dict[Layer, Any]()
+        nodes, names, same, outputs = [], [], dict[Any, Any](), dict[Layer, Any]()
         for layer, name in self.network.names.items():
             same |= {x: outputs[layer.operands[int(i)]] for i, x in layer.sketch.inputs.items()}
             whole, index = (layer.operands[0], layer.index) if isinstance(layer, Part) else (layer, 0)

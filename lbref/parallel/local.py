@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ops import Array, Op, Shape
-from .partition import Box, region
+from ..ops.boxes import Box, region
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,8 @@ def cut_features(
     for node, layer in zip(reversed(nodes), reversed(layers)):
         if layer and (axes := node.axes):
             y = node.outputs[0]
-            if y not in data and y in axis_of and (letter := axes.outputs[0].along[axis_of[y]]) in axes.plain:
-                letters[node] = letter
+            if y not in data and y in axis_of and (wanted := axes.outputs[0].along[axis_of[y]]) in axes.plain:
+                letters[node] = wanted
             for x, own in zip(node.inputs, axes.inputs):
                 if x and letters.get(node) in own.along:
                     axis_of.setdefault(same.get(x, x), own.along.index(letters[node]))

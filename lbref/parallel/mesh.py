@@ -7,7 +7,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ..ops import Shape
-from .partition import Partition, Range, block
+from ..ops.base import Range
+from ..ops.boxes import block
+from .partition import Partition
 
 
 @dataclass(frozen=True)

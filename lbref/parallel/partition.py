@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..ops import Shape
-from ..ops.base import Range  # noqa: F401
-from ..ops.boxes import Box, block, extent, intersect, region, relative, shift, volume, whole  # noqa: F401
+from ..ops.boxes import Box, extent, region, whole
 from ..viz.partition import plot_partition
 
 

@@ -12,6 +12,7 @@ from ..backend.spec import Shard
 from ..layers import Graph, Network, Tensor
 from ..ops import Array, Shape
 from ..ops.base import require
+from ..ops.boxes import region, shift
 from ..ranks.comm import Communicator
 from ..schedule import MemoryOptions, Placement, Request, Step
 from ..schedule.compile.steps import Passes
@@ -21,7 +22,7 @@ from .collectives import Gathering
 from .distribute import distribute
 from .gradients import Allreduce, Reducing, Reduction, bucket_gradients
 from .layout import Layout
-from .partition import Partition, region, shift
+from .partition import Partition
 from .ring import Ring, RingAttention
 from .sharding import Collective
 
@@ -98,10 +99,12 @@ class Distributed(Placement):
         return kernels.plan(problem, home, self.comm) or super().plan(problem, chosen, home)
 
     def interleave(self, micro_batches: Sequence[Passes]) -> list[Step]:
-        return (self.layout.pipeline or super()).interleave(micro_batches)
+        pipeline = self.layout.pipeline
+        return pipeline.interleave(micro_batches) if pipeline else super().interleave(micro_batches)
 
     def stage_of(self, layer: str) -> tuple[int, int]:
-        return (self.layout.pipeline or super()).stage_of(layer)
+        pipeline = self.layout.pipeline
+        return pipeline.stage_of(layer) if pipeline else super().stage_of(layer)
 
     def strategy_of(self, layer: str) -> str:
         return self.layout.describe(layer)

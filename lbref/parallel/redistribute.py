@@ -10,8 +10,9 @@ import numpy as np
 
 from ..ops import Array, Op, Shape
 from ..ops.base import require
+from ..ops.boxes import Box, intersect, region, relative, volume
 from ..ranks.comm import Communicator
-from .partition import Box, Partition, intersect, region, relative, volume
+from .partition import Partition
 
 
 class Piece(NamedTuple):

@@ -11,8 +11,9 @@ from typing import Any
 from .. import ops
 from ..layers import Tensor
 from ..ops.axes import Axes
+from ..ops.boxes import relative, shift
 from .grid import grid_axes, letters_cut
-from .partition import Partition, relative, shift
+from .partition import Partition
 from .rewriter import Rewriter
 from .split import Split
 from .windows import windowed

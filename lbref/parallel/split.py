@@ -5,9 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..ops.axes import Axes, Operand
+from ..ops.base import Range
 from .megatron import Features
 from .mesh import Mesh
-from .partition import Partition, Range
+from .partition import Partition
 
 
 class Split(NamedTuple):

@@ -7,10 +7,11 @@ from math import prod
 from typing import Any
 
 from ..layers import Tensor
+from ..ops.boxes import Box, intersect, relative, volume
 from ..ops.window import Window
 from . import halo
 from .local import AddBorders
-from .partition import Box, Partition, intersect, relative, volume
+from .partition import Partition
 from .redistribute import Redistribute, Start, Wait
 from .rewriter import Rewriter
 from .split import Split

@@ -10,9 +10,9 @@ import numpy as np
 from ..backend import Recent
 from ..ops import Array, Shape
 from ..ops.base import require
+from ..ops.boxes import block, region, whole
 from ..parallel.agreement import digest, mismatch
 from ..parallel.data import Local, Rows, Share, exchange
-from ..parallel.partition import block, region, whole
 from ..ranks.comm import Communicator
 from ..schedule import Engine, Request
 from ..schedule.compile.request import sample_count

@@ -28,15 +28,18 @@ def parts(engine: Engine, execution: Execution, load: Call, optimizer: Any) -> l
     found = [Part(0, Event(COMPUTE, FORWARD, "", "load", live=live[0]), load)]
     for i, (step, calls) in enumerate(zip(schedule.steps, execution.calls)):
         event = event_of(step, live[i])
-        # Of an exchange's calls, the backend makes the copies, and those for the host move the messages.
-        moving = HostCall if event.kind == PACK else Passing
-        for moves, run in itertools.groupby(calls, lambda call, kind=moving: isinstance(call, kind)):
+        for moves, run in itertools.groupby(calls, partial(_moves_messages, event)):
             kind = COMMUNICATE if moves else event.kind
             found.append(Part(i + 1, event._replace(kind=kind), engine.backend.replay(list(run))))
     if schedule.request.seeds:
         update = partial(optimizer.rehearse, engine, execution)
         found.append(Part(len(live), Event(COMPUTE, UPDATE, "", "optimizer", live=live[-1]), update))
     return found
+
+
+def _moves_messages(event: Event, call: Call) -> bool:
+    """Of an exchange's calls, the backend makes the copies, and those for the host move the messages."""
+    return isinstance(call, HostCall if event.kind == PACK else Passing)
 
 
 def clock(parts: Sequence[Part], backend: Backend, traffic: Traffic) -> list[Event]:

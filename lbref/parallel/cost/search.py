@@ -12,11 +12,11 @@ from math import inf
 from ...layers import Input, ParallelStrategy, ancestry
 from ...layers.strategy import Strategies
 from ...ops import Shape
+from ...ops.boxes import intersect, volume
 from ...schedule.compile.schedule import lower_request
 from ..grid import Grid
 from ..layout import Layout
 from ..machine import CostModel
-from ..partition import intersect, volume
 from .estimate import Bill, predicted
 from .trace import Trace
 from .workload import Workload

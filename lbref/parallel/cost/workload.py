@@ -131,7 +131,8 @@ def memory(engine: Engine, schedule: Schedule, optimizer: Any) -> Memory:
     for step in schedule.steps:
         terms[is_backward(step)].append(sum(each.reduced for each in messages(step, engine.placement.rank)))
     reduced = sum(terms[0]) + max(terms[1])
-    return Memory(*map(sum, zip((0, 0, 0), *kinds)), schedule.memory.nbytes, reduced)
+    weights, gradients, moments = map(sum, zip((0, 0, 0), *kinds))
+    return Memory(weights, gradients, moments, schedule.memory.nbytes, reduced)
 
 
 def arena_by_role(schedule: Schedule) -> dict[str, int]:

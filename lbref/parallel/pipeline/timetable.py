@@ -87,7 +87,8 @@ class Timetable:
         require(hasattr(order, "__iter__"), f"a pipeline schedule must return {form}, got {order!r}")
         found = []
         for item in order:
-            phase, *numbers = item if isinstance(item, tuple | list) and item else [None]
+            entries: Any = item if isinstance(item, tuple | list) and item else [None]
+            phase, *numbers = entries
             valid = len(numbers) in (1, 2) and all(isinstance(x, Integral) and int(x) >= 0 for x in numbers)
             require(
                 valid and phase in self.durations, f"a pipeline schedule must return {form}, not {item!r}"

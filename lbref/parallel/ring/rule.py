@@ -14,7 +14,8 @@ from ... import ops
 from ...layers import Tensor
 from ...ops import Array, Op
 from ...ops.base import Range, require_range
-from ..partition import Partition, block
+from ...ops.boxes import block
+from ..partition import Partition
 from ..rewriter import Rewriter
 from ..rule import by_axes, split_of
 
