@@ -1,9 +1,9 @@
 """The twin of every formula, but for the loop itself: what is computed, on which tensors, in which layout."""
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count, groupby
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,10 @@ class Access(NamedTuple):
     add: bool = False
 
 
-def trace(op: ops.Formula, dtypes: Sequence[np.dtype], factor: float = 1) -> tuple[Symbol, list[Symbol]]:
-    """``factor`` times the output, and each input's gradient, in terms of 0, 1, ..., "y" and "dy"."""
-    dtype = op.output_dtypes(*dtypes)
-    inputs = [Symbol.variable(i, own).astype(dtype) for i, own in enumerate(dtypes)]
+def trace(op: ops.Formula, inputs: Sequence[Symbol], factor: float = 1) -> tuple[Symbol, list[Symbol]]:
+    """``factor`` times the output, and each input's gradient. Those may read the variables "y" and "dy"."""
+    dtype = op.output_dtypes(*[x.dtype for x in inputs])
+    inputs = [x.astype(dtype) for x in inputs]
     try:
         with np.errstate(all="ignore"):
             y = Symbol.of(op.value(*inputs), dtype)
@@ -44,10 +44,30 @@ def trace(op: ops.Formula, dtypes: Sequence[np.dtype], factor: float = 1) -> tup
         raise Unsupported(f"{type(op).__name__} cannot be traced: {error}") from None
 
 
+def require_functions(known: Collection[str], *programs: Program) -> None:
+    if missing := {name for program in programs for name in program.functions}.difference(known):
+        raise Unsupported(f"it has no code for {', '.join(sorted(missing))}")
+
+
+def tail(chain: ops.Chain) -> ops.Composite:
+    """The formulas that follow a chain's first op, as one: of that op's output, and of their other inputs."""
+    others = (f"x{i}" for i in count(1))
+    steps = [
+        (op, *[next(others) if i != link else f"t{stage - 1}" if stage else "x0" for i in range(arity)])
+        for stage, (op, arity, link) in enumerate(zip(chain.ops[1:], chain.arities[1:], chain.links[1:]))
+    ]
+    return ops.Composite(tuple(steps))
+
+
 def summary(stages: Sequence[ops.Op]) -> str:
     """What ``describe()`` calls some ops that are fused, as in "exp+multiply"."""
-    steps = [step for op in stages for step in (op.steps if isinstance(op, ops.Composite) else [[op]])]
-    names = [type(op).__name__.lower() for op, *_ in steps]
+
+    def spelled(op: ops.Op) -> list[str]:
+        if isinstance(op, ops.Composite):
+            return [name for step, *_ in op.steps for name in spelled(step)]
+        return [type(op).__name__.lower()]
+
+    names = [name for op in stages for name in spelled(op)]
     return "+".join(names if len(names) < 5 else [names[0], f"{len(names) - 2} more", names[-1]])
 
 
@@ -56,6 +76,9 @@ class GeneratedKernel(Kernel):
 
     Backward computes again whatever it needs, from the inputs and the output.
     """
+
+    #: The names of the NumPy functions that the backend has code for.
+    functions: ClassVar[Collection[str]]
 
     def __init__(self, problem: Problem, backend: "Backend") -> None:
         super().__init__(problem, backend)
@@ -69,11 +92,13 @@ class GeneratedKernel(Kernel):
         whole = broadcast_shape(*[x.shape for x in self.inputs])
         self._lay_out(whole, reduce.kept(whole) if reduce else whole)
         factor = 1 / reduce.count(whole) if reduce and reduce.mode == "mean" else 1
-        y, self.gradients = trace(formula, [x.dtype for x in self.inputs], factor)
+        y, self.gradients = trace(
+            formula, [Symbol.variable(i, x.dtype) for i, x in enumerate(self.inputs)], factor
+        )
         self.value, self.unknown = Program.of([y]), ["y"] * bool(reduce)
         wanted = [i for i, flag in enumerate(problem.wanted) if flag]
-        self.require(self.value)
-        self.require(back := Program.of([self.gradients[i] for i in wanted], self.unknown))
+        back = Program.of([self.gradients[i] for i in wanted], self.unknown)
+        require_functions(self.functions, self.value, back)
 
         self.needs_inputs = [i for i in range(len(self.inputs)) if i in back.variables]
         self.needs_outputs = [0] * ("y" in back.variables)
@@ -81,10 +106,6 @@ class GeneratedKernel(Kernel):
         self.accumulates = range(len(self.inputs))
         self.forward_scratch = self.scratch([self.shapes["y"]])
         self.backward_scratch = self.scratch([self.shapes[i] for i in wanted])
-
-    def require(self, program: Program) -> None:
-        """Raise ``Unsupported`` if the backend lacks one of its functions."""
-        raise NotImplementedError
 
     def scratch(self, targets: Sequence[Shape]) -> dict[str, Spec]:
         """What ``loop`` needs to sum targets of these shapes."""

@@ -177,6 +177,10 @@ class Composite(Formula):
     def differentiable(self) -> bool:  # type: ignore[override]
         return self.steps[-1][0].differentiable
 
+    @property
+    def keeps_integers(self) -> bool:  # type: ignore[override]
+        return all(op.keeps_integers and float not in map(type, operands) for op, *operands in self.steps)
+
     def output_shapes(self, *shapes: Shape) -> tuple[Shape]:
         known = {f"x{i}" for i in range(len(shapes))}
         unread = set(known)
@@ -188,7 +192,5 @@ class Composite(Formula):
         return super().output_shapes(*shapes)
 
     def output_dtypes(self, *dtypes: Any) -> np.dtype:
-        exact = all(op.keeps_integers and float not in map(type, rest) for op, *rest in self.steps)
-        return next(
-            (dtype for dtype in dtypes if dtype.kind == "f"), np.dtype(np.int64 if exact else np.float64)
-        )
+        otherwise = np.dtype(np.int64 if self.keeps_integers else np.float64)
+        return next((dtype for dtype in dtypes if dtype.kind == "f"), otherwise)

@@ -5,14 +5,17 @@ import numpy as np
 import lbref as lb
 from lbref.backend import Spec
 from lbref.ops import convolution as reference
+from lbref.ops.tracing import Program, Symbol
 from lbref.ops.window import slide
-from lbref_numba.gemm.macrokernel import NO_EPILOGUE
+from lbref_numba.gemm.macrokernel import NO_EPILOGUE, Epilogue
 from lbref_numba.ops.convolution import choice, cost
 from lbref_numba.ops.convolution.geometry import Geometry
 from lbref_numba.ops.convolution.winograd import passes as winograd
 from lbref_numba.ops.convolution.winograd.tiling import tile_axis
 
 ROLES = "forward", "adjoint", "gradient"
+RELU = Program.of([lb.ops.Relu().value(Symbol.variable("x", np.float32))])
+WHOLE_EPILOGUE = Epilogue(True, True, RELU)
 
 
 def geometry(x, filters, kernel, stride=1, padding=0, dilation=1, groups=1):
@@ -49,7 +52,7 @@ def specs(shape, role):
     return {"forward": (x, kernel, y), "adjoint": (y, kernel, x), "gradient": (x, y, kernel)}[role]
 
 
-def exact(shape, role, a, b, bias=None, addend=None, relu=False):
+def exact(shape, role, a, b, bias=None, addend=None, relu=None):
     function = {"forward": reference.convolve, "adjoint": reference.input_gradient}
     function = function.get(role, reference.kernel_gradient)
     with np.errstate(invalid="ignore"):
@@ -84,7 +87,7 @@ def run(plan, shape, role, a, b, bias=None, addend=None):
     return result
 
 
-def tiled(shape, role, m, relu=False, training=True):
+def tiled(shape, role, m, relu=None, training=True):
     """Winograd's algorithm on tiles of m outputs along each axis."""
     axes = [tile_axis(axis, m, role == "adjoint") for axis in shape.window]
     work = cost.Work.of(shape, axes, role, training)
@@ -96,7 +99,7 @@ def tiled(shape, role, m, relu=False, training=True):
 def assert_right(shape, role, epilogue=NO_EPILOGUE, training=True, mean=0, plans=None):
     """Check each algorithm, and return their names."""
     operands = draw(shape, role, epilogue, mean)
-    expected = exact(shape, role, *operands, epilogue.relu)
+    expected = exact(shape, role, *operands, epilogue.activation)
     plans = plans or list(choice._candidates(shape, role, epilogue, training, winograd=True))
     assert plans
     for plan in plans:

@@ -18,7 +18,7 @@ from lbref_numba.jit import LANES
 from lbref_numba.ops.convolution import choice, cost, im2col, implicit_gemm
 from lbref_numba.ops.convolution.winograd import tiling, toom_cook
 from lbref_numba.ops.linear import fully_connected
-from tests.numba.passes import ROLES, assert_right, geometry, random_geometry, tiled
+from tests.numba.passes import ROLES, WHOLE_EPILOGUE, assert_right, geometry, random_geometry, tiled
 
 
 @pytest.mark.parametrize("r", range(1, 8))
@@ -66,7 +66,7 @@ def test_direct_passes_on_random_geometries(seed, monkeypatch):
     shape = random_geometry(np.random.default_rng(seed))
     with threadpool_limits(1 + seed % 3):
         for role in ROLES:
-            epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else NO_EPILOGUE
+            epilogue = WHOLE_EPILOGUE if seed % 2 and role != "gradient" else NO_EPILOGUE
             assert_right(shape, role, epilogue, training=seed % 4 < 2)
 
 
@@ -77,13 +77,13 @@ def test_the_vectors_run_along_the_source_when_the_target_has_few_channels(seed,
     drawn, groups = random_geometry(rng), 1 + seed % 3 // 2
     channels, filters = (int(count) * groups for count in rng.choice([2, 3, 7, 32, 35], 2))
     shape = replace(drawn, channels=channels, filters=filters, groups=groups)
-    epilogue = Epilogue(True, True, True) if seed % 2 else NO_EPILOGUE
+    epilogue = WHOLE_EPILOGUE if seed % 2 else NO_EPILOGUE
     kernel, dilation = zip(*[(axis.kernel, axis.dilation) for axis in drawn.window])
     padding = [(axis.before + axis.kernel, axis.after % 2) for axis in drawn.window]
     unstrided = geometry((2, channels, *[9] * len(kernel)), filters, kernel, 1, padding, dilation, groups)
     with threadpool_limits(1 + seed % 3):
         for role in ROLES[:2]:
-            plan = implicit_gemm.CachedProduct(shape, role == "adjoint", epilogue.relu)
+            plan = implicit_gemm.CachedProduct(shape, role == "adjoint", epilogue.activation)
             assert "inner products" in assert_right(shape, role, epilogue, plans=[plan])[0]
         assert_right(unstrided, "gradient", plans=[implicit_gemm.CachedGradient(unstrided)])
 
@@ -95,10 +95,10 @@ def test_passes_in_blocks_on_random_geometries(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     channels, filters = map(int, rng.choice([9, 16, 19, 70], 2))
     shape = replace(random_geometry(rng), channels=channels, filters=filters, groups=1)
-    epilogue = Epilogue(True, True, True) if seed % 2 else NO_EPILOGUE
+    epilogue = WHOLE_EPILOGUE if seed % 2 else NO_EPILOGUE
     with threadpool_limits(1 + seed % 5):
         for role in ROLES[:2]:
-            plan = implicit_gemm.BlockedProduct(shape, role == "adjoint", epilogue.relu, seed % 4 < 2)
+            plan = implicit_gemm.BlockedProduct(shape, role == "adjoint", epilogue.activation, seed % 4 < 2)
             assert_right(shape, role, epilogue, plans=[plan])
         assert_right(shape, "gradient", plans=[implicit_gemm.BlockedGradient(shape)])
 
@@ -116,7 +116,7 @@ def test_channels_are_repeated_for_their_few_filters(seed):
     with threadpool_limits(1 + seed % 3):
         assert "multiplier" in assert_right(shape, "adjoint")[0]
         for role in ROLES:
-            epilogue = Epilogue(True, True, True) if seed % 2 and role != "gradient" else NO_EPILOGUE
+            epilogue = WHOLE_EPILOGUE if seed % 2 and role != "gradient" else NO_EPILOGUE
             assert_right(shape, role, epilogue)
             taken = assert_right(unstrided, role, epilogue)[0]
             assert ("multiplier" in taken) == (role != "adjoint" or epilogue == NO_EPILOGUE)
@@ -140,10 +140,10 @@ def test_channels_are_repeated_for_their_few_filters(seed):
 def test_fully_connected_passes_as_convolutions_of_one_tap(rows, inputs, outputs, threads):
     shape = geometry((rows, inputs, 1), outputs, 1)
     sizes = fully_connected.Sizes(rows, Spec((inputs,), np.float32), outputs)
-    epilogues = NO_EPILOGUE, Epilogue(True, True, True), Epilogue(add=True)
+    epilogues = NO_EPILOGUE, WHOLE_EPILOGUE, Epilogue(add=True)
     with threadpool_limits(threads):
         for role, epilogue, training in itertools.product(ROLES[:2], epilogues, [True, False]):
-            plan = fully_connected.MatrixProduct(sizes, role == "adjoint", epilogue.relu, training)
+            plan = fully_connected.MatrixProduct(sizes, role == "adjoint", epilogue.activation, training)
             assert_right(shape, role, epilogue, plans=[plan])
         assert_right(shape, "gradient", plans=[fully_connected.MatrixGradient(sizes)])
 
@@ -163,10 +163,10 @@ TILED = {
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("name", TILED)
 def test_winograd_on_any_number_of_threads(name, role):
-    epilogue = NO_EPILOGUE if role == "gradient" else Epilogue(True, True, True)
+    epilogue = NO_EPILOGUE if role == "gradient" else WHOLE_EPILOGUE
     for threads, training in (1, True), (3, False), (8, True):
         with threadpool_limits(threads):
-            plans = [tiled(TILED[name], role, 4, epilogue.relu, training or role == "gradient")]
+            plans = [tiled(TILED[name], role, 4, epilogue.activation, training or role == "gradient")]
         with threadpool_limits(2):  # not as many as it was planned for
             assert_right(TILED[name], role, epilogue, plans=plans)
 

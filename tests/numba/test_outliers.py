@@ -11,11 +11,11 @@ import pytest
 import lbref as lb
 
 pytest.importorskip("numba")
-from lbref_numba.gemm.macrokernel import NO_EPILOGUE, Epilogue
+from lbref_numba.gemm.macrokernel import NO_EPILOGUE
 from lbref_numba.jit import LANES, has
 from lbref_numba.ops.convolution import choice
 from lbref_numba.ops.convolution.winograd import guard
-from tests.numba.passes import ROLES, draw, exact, geometry, run, tiled
+from tests.numba.passes import ROLES, WHOLE_EPILOGUE, draw, exact, geometry, run, tiled
 
 SHAPES = {
     "1-d": geometry((2, 16, 45), 16, 5, padding=2),
@@ -46,7 +46,7 @@ def wide_fields(ordinary, rng):
     yield ordinary * np.float32(10 ** rng.uniform(-8, 8, grid[0].shape))
 
 
-def assert_each_entry_right(plan, shape, role, a, b, bias, addend, relu=False, unit=1):
+def assert_each_entry_right(plan, shape, role, a, b, bias, addend, relu=None, unit=1):
     """Each entry is judged by the terms of its own sum: by their norm, which is how large it usually is.
 
     Factor number ``unit`` is standard normal, or zero.
@@ -69,11 +69,11 @@ def assert_each_entry_right(plan, shape, role, a, b, bias, addend, relu=False, u
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_wide_range_spoils_no_output(name, role, rng):
     shape = SHAPES[name]
-    for epilogue, training in (NO_EPILOGUE, True), (Epilogue(True, True, True), False):
-        plan = tiled(shape, role, 4, epilogue.relu, training)
+    for epilogue, training in (NO_EPILOGUE, True), (WHOLE_EPILOGUE, False):
+        plan = tiled(shape, role, 4, epilogue.activation, training)
         source, *others = draw(shape, role, epilogue)
         for field in wide_fields(source, rng):
-            assert_each_entry_right(plan, shape, role, field, *others, epilogue.relu)
+            assert_each_entry_right(plan, shape, role, field, *others, epilogue.activation)
 
 
 @pytest.mark.parametrize("name", SHAPES)

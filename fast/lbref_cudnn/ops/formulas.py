@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Call, Spec, Unsupported
+from lbref.backend import Call, Spec
 from lbref.backend.generated import Access, GeneratedKernel
 from lbref.ops import Shape
 from lbref.ops.tracing import Program
@@ -74,11 +74,7 @@ def statements(program: Program, loads: Sequence[str]) -> tuple[str, list[str]]:
 @twins.of(ops.Formula)
 @twins.of(ops.Formula, ops.Reduce)
 class Generated(GeneratedKernel, GpuKernel):
-    name = "entrywise"
-
-    def require(self, program: Program) -> None:
-        if missing := program.functions - FUNCTIONS.keys():
-            raise Unsupported(f"it has no code for {', '.join(sorted(missing))}")
+    name, functions = "entrywise", FUNCTIONS
 
     def scratch(self, targets: Sequence[Shape]) -> dict[str, Spec]:
         whole = Spec(self.whole, self.dtype)

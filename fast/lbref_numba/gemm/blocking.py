@@ -18,7 +18,7 @@ from ..jit.loop import loop
 from ..jit.unrolled import Step, program
 from ..jit.vectors import load, store
 from ..memory import LINE, Workspace, scatter_tables
-from .macrokernel import Epilogue, lines_for, macrokernel
+from .macrokernel import Activation, Epilogue, lines_for, macrokernel
 from .microkernel import MR, NR, tile_width
 from .packing import pack, pack_rows
 from .partition import blocks, deal, runs, splits, threads_for
@@ -35,7 +35,7 @@ FEW_ROWS = MR if LANES > 8 else 4 * MR
 
 
 class Gemm:
-    """c = relu(a @ b + bias + addend), where the rows and the depth may each be several axes.
+    """c = activation(a @ b + bias + addend), where the rows and the depth may each be several axes.
 
     prepacked: whether ``bind`` is given B as ``prepack`` leaves it.
     a_run: if not 0, A is transposed, with runs of so many rows contiguous. The epilogue may then only add.
@@ -75,7 +75,7 @@ class Gemm:
         return [program([list(pack(*part)) for part in parts])] if b.size else []
 
     def bind(
-        self, c: Array, a: Array, b: Array, bias: Any, addend: Any, relu: bool, scratch: Array
+        self, c: Array, a: Array, b: Array, bias: Any, addend: Any, activation: Activation, scratch: Array
     ) -> list[Call]:
         partial, *panels = self.workspace.split(scratch)
         (c_rows, _), (a_rows, a_columns) = (scatter_tables(array, c.ndim - 1) for array in (c, a))
@@ -96,7 +96,9 @@ class Gemm:
                         held = depth, columns
                         yield from pack(b_panels, b[k, columns.start : columns.stop])
                     ends = total, (None if share[0] else addend) if first else total, bias if last else None
-                    yield from self._block(ends, c_rows[i], columns, block, b_panels, relu and last)
+                    yield from self._block(
+                        ends, c_rows[i], columns, block, b_panels, activation if last else None
+                    )
 
         calls = [program([list(steps(*own)) for own in zip(self.shares, *panels)])]
         return calls + add_rows(c.reshape(-1), partial.reshape(len(partial), -1)) if partial.size else calls
@@ -115,7 +117,7 @@ class Gemm:
         return panels, rows[places], columns
 
     def _block(
-        self, ends: Any, c_rows: Array, columns: range, a: Scattered, panels: Array, relu: bool
+        self, ends: Any, c_rows: Array, columns: range, a: Scattered, panels: Array, activation: Activation
     ) -> Iterator[Step]:
         """``ends`` are C, the addend and the bias, whole."""
         pitch = panels.strides[0] // 4
@@ -129,7 +131,7 @@ class Gemm:
                 *(panels[first:], self.width, pitch, prefetch),
                 *(count, len(c_rows), len(a[2]), 0, 1),
                 width=size,
-                epilogue=Epilogue(bias is not None, addend is not None, relu),
+                epilogue=Epilogue(bias is not None, addend is not None, activation),
                 depthwise=False,
                 prefetches=prefetch and lines_for(len(c_rows), size),
             )

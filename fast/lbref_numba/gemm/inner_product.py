@@ -10,7 +10,7 @@ from lbref.ops import Array
 from ..jit import LANES, REGISTERS
 from ..jit.unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 from ..memory import scatter_tables
-from .macrokernel import Epilogue
+from .macrokernel import Activation, Epilogue
 from .microkernel import LEAST_SUMS, microkernel
 from .partition import blocks
 
@@ -19,7 +19,7 @@ COLUMNS = REGISTERS // 5
 
 
 def inner_products(
-    c: Array, a: Array, b: Array, bias: Array | None, addend: Array | None, relu: bool
+    c: Array, a: Array, b: Array, bias: Array | None, addend: Array | None, activation: Activation
 ) -> list[Step]:
     """The steps for ``multiply``, but with a transposed B, and the last axis of the depth contiguous in A.
 
@@ -34,7 +34,7 @@ def inner_products(
             *(len(c), len(c_rows), len(a_runs), a.shape[-1] // LANES, columns.start),
             width=len(columns),
             rest=a.shape[-1] % LANES,
-            epilogue=Epilogue(bias is not None, addend is not None, relu),
+            epilogue=Epilogue(bias is not None, addend is not None, activation),
         )
         for columns in blocks(c.shape[-1], COLUMNS)
     ]
@@ -101,7 +101,7 @@ def _inner_products(
                 value += (bias + corner).load(width)
             if epilogue.add:
                 value += (addend + place).load(width)
-            (c + place).store(value.relu() if epilogue.relu else value, width)
+            (c + place).store(epilogue.activated(value), width)
 
     for n in span(batch):
         for t in span(rows // tallest):

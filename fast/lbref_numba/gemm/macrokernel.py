@@ -5,20 +5,30 @@ from math import ceil
 from typing import NamedTuple
 
 from lbref.ops import Array
+from lbref.ops.tracing import Program
 
 from ..jit import LANES
+from ..jit.functions import evaluate
 from ..jit.unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 from ..memory import LINE, scatter_tables
 from .microkernel import microkernel, row_tiles, tallest, tile_width
 from .partition import runs
 
+#: Any formula of one input, traced.
+Activation = Program | None
+
 
 class Epilogue(NamedTuple):
-    """Which steps of ``relu(product + bias + addend)`` to take while the product is still in registers."""
+    """Which steps of ``activation(product + bias + addend)`` to take while the product is in registers."""
 
     bias: bool = False
     add: bool = False
-    relu: bool = False
+    activation: Activation = None
+
+    def activated(self, value: Vector) -> Vector:
+        if self.activation is None:
+            return value
+        return evaluate(self.activation, [value] * len(self.activation.variables))[0]
 
 
 NO_EPILOGUE = Epilogue()
@@ -30,11 +40,11 @@ def multiply(
     b: Array,
     bias: Array | None = None,
     addend: Array | None = None,
-    relu: bool = False,
+    activation: Activation = None,
     depthwise: bool = False,
     prefetch: int = 0,
 ) -> list[Step]:
-    """The steps for ``c[n] = relu(a[n] @ b[n] + bias[n] + addend[n])`` for each n, with nothing packed.
+    """The steps for ``c[n] = activation(a[n] @ b[n] + bias[n] + addend[n])`` for each n, with nothing packed.
 
     c: (batch, *rows, columns).  a: (batch, *rows, *depth).  b: (batch, depth, columns).
     Columns are contiguous. ``addend`` has the strides of ``c``, and ``bias`` those of its first row.
@@ -51,7 +61,7 @@ def multiply(
             *(b, b.strides[1] // 4, b.strides[0] // 4, prefetch),
             *(batch, len(c_rows), depth, first * width, panels),
             width=size,
-            epilogue=Epilogue(bias is not None, addend is not None, relu),
+            epilogue=Epilogue(bias is not None, addend is not None, activation),
             depthwise=depthwise,
             prefetches=prefetch and lines_for(len(c_rows), size),
         )
@@ -126,7 +136,7 @@ def macrokernel(
         for entry, count, total in results if epilogue.add else ():
             total.add((addend + entry).load(count))
         for entry, count, total in results:
-            (c + entry).store(total.total.relu() if epilogue.relu else total.total, count)
+            (c + entry).store(epilogue.activated(total.total), count)
 
     for n in span(batch):
         for panel in span(panels):

@@ -206,10 +206,6 @@ class Vector(Number):
     def first(self) -> Scalar:
         return Scalar(code().extract_element(self.value, INT(0)), self.dtype)
 
-    def relu(self) -> Self:
-        """NaN stays NaN."""
-        return self.unless(self < 0, 0)
-
     def larger(self, other: "Vector") -> Self:
         """Of two magnitudes, in one instruction. They are compared by their bits, so a NaN is the largest."""
         return self._by_bits("smax", other)

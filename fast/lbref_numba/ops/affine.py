@@ -7,24 +7,25 @@ import numpy as np
 
 from lbref import ops
 from lbref.backend import Buffers, Call, Kernel, Problem, Spec, Unsupported
+from lbref.backend.generated import require_functions, summary, trace
 from lbref.ops import Array
+from lbref.ops.tracing import Program, Symbol
 
-from ..gemm.macrokernel import Epilogue
-from ..jit.loop import helper
-from ..jit.vectors import where
+from ..gemm.macrokernel import Activation, Epilogue
+from ..jit.functions import FUNCTIONS
 from ..memory import largest
 from ..twins import require_float32, twins
 from .base import first
-from .channelwise import Columns
+from .channelwise import Columns, traced
 from .passes import Product, WeightGradient
 
 X, WEIGHTS, BIAS = range(3)
-#: What may follow in one kernel. In training, only a Relu.
+#: What may follow in one kernel. In training, only an activation whose gradient follows from its output.
 FUSED = [
-    (*normalize, *add, *relu)
+    (*normalize, *add, *activation)
     for normalize in ((), (ops.Normalize,))
     for add in ((), (ops.Sum,))
-    for relu in ((), (ops.Relu,))
+    for activation in ((), (ops.Formula,))
 ]
 
 
@@ -40,7 +41,7 @@ def twin_of(kind: type, tails: Sequence[tuple[type, ...]] = FUSED) -> Callable[[
 
 
 class Affine(Kernel):
-    """y = relu(normalize(W x + bias) + addend). A subclass lays out the tensors and plans the passes."""
+    """y = activation(normalize(W x + bias) + addend). A subclass lays out tensors and plans the passes."""
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         super().__init__(problem, backend)
@@ -51,7 +52,7 @@ class Affine(Kernel):
         if self.addend is not None:
             self.inputs[self.addend] = self.outputs[0]
 
-        epilogue = Epilogue(self.has_bias or bool(self.statistics), self.addend is not None, self.relu)
+        epilogue = Epilogue(self.has_bias or bool(self.statistics), self.addend is not None, self.activation)
         self.product = self.plan_forward(epilogue)
         self.input_gradient = self.plan_input_gradient() if problem.wanted[X] else None
         self.weight_gradient = self.plan_weight_gradient() if problem.wanted[WEIGHTS] else None
@@ -78,17 +79,29 @@ class Affine(Kernel):
 
     def _read_chain(self) -> None:
         chain = self.op if isinstance(self.op, ops.Chain) else ops.Chain.of(self.op)
-        self.op, self.fused = chain.ops[0], [type(op).__name__.lower() for op in chain.ops[1:]]
-        self.relu, self.addend, self.statistics, self.epsilon = "relu" in self.fused, None, [], 0.0
-        for op, positions in zip(chain.ops, chain.split(range(len(self.inputs)))):
+        self.op, self.fused = chain.ops[0], [summary([op]) for op in chain.ops[1:]]
+        self.addend, self.statistics, self.epsilon = None, [], 0.0
+        self.activation: Activation = None
+        dy = Symbol.variable("dy", np.float32)
+        for op, positions in zip(chain.ops[1:], chain.split(range(len(self.inputs)))[1:]):
             if isinstance(op, ops.Normalize):
                 if positions[0] is not None:
                     raise Unsupported("the layer's output is not what this Normalize normalizes")
                 self.statistics, self.epsilon = positions[1:], op.epsilon
             elif isinstance(op, ops.Sum):
-                if len(positions) != 2:
-                    raise Unsupported("only a Sum of two terms is fused")
+                if len(positions) != 2 or self.addend is not None:
+                    raise Unsupported("only one Sum of two terms is fused")
                 (self.addend,) = (position for position in positions if position is not None)
+            elif len(positions) == 1:
+                y, (dy,) = trace(op, [Symbol.variable("x", np.float32)])
+                self.activation = Program.of([y])
+                require_functions(FUNCTIONS, self.activation, Program.of([dy]))
+            else:
+                raise Unsupported("only a formula of one input is fused")
+        #: What goes on to the passes, and what adds up to the bias gradient.
+        self.gate = Program.of([dy, dy])
+        if self.problem.training and "x" in self.gate.variables:
+            raise Unsupported("this activation's gradient needs the product, which is not stored")
         if self.problem.training and (self.statistics or self.addend is not None):
             raise Unsupported("Normalize and Sum are folded in for inference only")
         if len(chain.ops) > 1 and chain.arities[0] <= BIAS:
@@ -97,7 +110,7 @@ class Affine(Kernel):
     def _declare_buffers(self) -> None:
         wanted = self.problem.wanted
         self.needs_inputs = [i for i, needed in ((X, wanted[WEIGHTS]), (WEIGHTS, wanted[X])) if needed]
-        self.needs_outputs = [0] if self.relu else []
+        self.needs_outputs = [0] * ("y" in self.gate.variables)
         gradients = {X: self.input_gradient, WEIGHTS: self.weight_gradient}
         self.accumulates = [i for i, each in gradients.items() if each and each.accumulates] + [
             BIAS
@@ -112,7 +125,7 @@ class Affine(Kernel):
         if passes := [each for each in (self.input_gradient, self.weight_gradient) if each]:
             self.backward_scratch["pass"] = largest(*[each.scratch for each in passes])
         y = self.outputs[0]
-        if self.relu:
+        if self.activation:
             self.backward_scratch["gated"] = y
         self.columns = Columns(y.size, y.shape[y.order[-1]])
         self.backward_scratch["sums"] = self.columns.sums(1)
@@ -165,10 +178,12 @@ class Affine(Kernel):
         dy, scratch = buffers.doutputs[0], buffers.scratch
         dbias = buffers.dinputs[BIAS] if self.has_bias else None
         calls: list[Call] = []
-        if self.relu or dbias is not None:
-            formula = _gated if self.relu else _plain
-            operands, gated = ((dy, buffers.outputs[0]), scratch["gated"]) if self.relu else ((dy,), None)
-            calls.append(self.columns.sweep(formula, operands, (), (gated,), sums=scratch["sums"]))
+        if self.activation or dbias is not None:
+            arrays, labels = {"dy": dy, "y": buffers.outputs[0]}, self.gate.variables
+            operands, gated = [arrays[label] for label in labels], (scratch.get("gated"),)
+            calls.append(
+                self.columns.sweep(traced(self.gate, labels, 1), operands, (), gated, sums=scratch["sums"])
+            )
             if dbias is not None:
                 calls.append(self.columns.fold(first, scratch["sums"], (), dbias, BIAS in buffers.accumulate))
             dy = scratch.get("gated", dy)
@@ -184,16 +199,3 @@ class Affine(Kernel):
             addend = dx if X in buffers.accumulate else None
             calls += self.input_gradient.bind(dy, weights, dx, None, addend, scratch["pass"])
         return calls
-
-
-# What goes on to the passes, and what adds up to the bias gradient.
-
-
-@helper
-def _plain(dy: Any) -> Any:
-    return (dy,), (dy,)
-
-
-@helper
-def _gated(dy: Any, y: Any) -> Any:
-    return _plain(where(y > 0, dy, 0))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lbref.backend import Backend, Buffers, Call, Kernel, Problem
+from lbref.backend.generated import summary
 from lbref.ops import Chain
 
 from ..jit.loop import Loop, helper, loop
@@ -55,8 +56,7 @@ class LoopKernel(Kernel):
         require_float32(problem)
         #: The ops that it stands in for, which are several in a fusion.
         self.stages: Sequence[Any] = self.op.ops if isinstance(self.op, Chain) else [self.op]
-        fused = "+".join(type(op).__name__.lower() for op in self.stages)
-        self.name = f"loop {fused}" if len(self.stages) > 1 else "loop"
+        self.name = f"loop {summary(self.stages)}" if len(self.stages) > 1 else "loop"
         self.needs_inputs: Collection[int] = ()
         self.accumulates = range(len(self.inputs))
         self.plan()

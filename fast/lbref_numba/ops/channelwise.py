@@ -9,8 +9,11 @@ import numpy as np
 
 from lbref.backend import Call, Spec, View, channels_last
 from lbref.ops import Array
+from lbref.ops.tracing import Program
 
+from ..jit.functions import evaluate
 from ..jit.loop import Loop, helper, loop
+from ..jit.values import Vector
 from ..jit.vectors import LANES, entries, iota, load, operation, put, store, total, vector, where
 from .base import Formula, LoopKernel, flat, same
 
@@ -134,6 +137,19 @@ class ChannelsFirst(Columns):
         grid = self.length, self.channels
         arguments = grid, flat(operands), flat(tuple(constants)), flat(targets), adding, flat(tuple(sums))
         return _sweep_nchw(formula).bind(self.chunks * self.channels, *arguments, work=self.size)
+
+
+@functools.cache
+def traced(program: Program, labels: tuple[Any, ...], targets: int) -> Formula:
+    """A sweep's formula. ``labels`` are those of its operands and constants. Further results are terms."""
+
+    @operation
+    def formula(*operands: Any) -> Any:
+        values = [operands[labels.index(label)] for label in program.variables]
+        results = evaluate(program, list(map(Vector.of, values, program.dtypes)))
+        return tuple(results[:targets]), tuple(results[targets:])
+
+    return formula
 
 
 def by_channel(kernel: LoopKernel, inputs: Sequence[int], outputs: Sequence[int] = (0,)) -> Columns:

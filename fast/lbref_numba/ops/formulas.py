@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Call, Problem, Spec, Unsupported
+from lbref.backend import Call, Problem, Spec
 from lbref.backend.generated import Access, GeneratedKernel
 from lbref.ops import Array, Shape
 from lbref.ops.tracing import Program
@@ -136,15 +136,11 @@ def _row(
 @twins.of(ops.Formula)
 @twins.of(ops.Formula, ops.Reduce)
 class Generated(GeneratedKernel):
-    name = "loop"
+    name, functions = "loop", FUNCTIONS
 
     def __init__(self, problem: Problem, backend: Any) -> None:
         require_float32(problem)
         super().__init__(problem, backend)
-
-    def require(self, program: Program) -> None:
-        if missing := program.functions - FUNCTIONS.keys():
-            raise Unsupported(f"it has no code for {', '.join(sorted(missing))}")
 
     def scratch(self, targets: Sequence[Shape]) -> dict[str, Spec]:
         summed = [shape for shape in targets if shape != self.whole]

@@ -1,20 +1,22 @@
 """The parts of batch normalization. Each makes one pass over the tensor forward, and one backward."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Buffers, Call, Problem, Spec, View
+from lbref.backend import Buffers, Call, Problem, Spec, Unsupported, View
+from lbref.backend.generated import require_functions, tail, trace
 from lbref.ops.normalization import bessel, count_per_channel
+from lbref.ops.tracing import Program, Symbol
 
+from ..jit.functions import FUNCTIONS
 from ..jit.loop import helper
-from ..jit.vectors import maximum, vector, where
+from ..jit.vectors import maximum, vector
 from ..twins import twins
-from .base import Formula, LoopKernel, add_up, entrywise, gradients
-from .channelwise import by_channel
+from .base import LoopKernel, entrywise, gradients
+from .channelwise import by_channel, traced
 
 
 @helper
@@ -87,41 +89,31 @@ def statistic_gradients(dbias: Any, dot: Any, gain: Any, deviation: Any) -> Any:
     return -dbias * gain, -dscale * gain / (2 * deviation), dscale, dbias
 
 
-@functools.cache
-def normalize_formulas(relu: bool, keeps_output: bool) -> tuple[Formula, Formula]:
-    @helper
-    def forward(x: Any, addends: Any, mean: Any, gain: Any, bias: Any) -> Any:
-        y = add_up((x - mean) * gain + bias, *addends)
-        return maximum(y, 0) if relu else y, ()
-
-    @helper
-    def backward(dy: Any, x: Any, y: Any, mean: Any, gain: Any, bias: Any) -> Any:
-        centred = x - mean
-        if keeps_output:
-            dy = where(y > 0, dy, 0)
-        elif relu:  # cheaper to compute again than to read
-            dy = where(centred * gain + bias > 0, dy, 0)
-        return (dy * gain, dy), (dy, dy * centred)
-
-    return forward, backward
+CONSTANTS = "mean", "gain", "bias"
 
 
 @twins.of(ops.Normalize)
-@twins.of(ops.Normalize, ops.Relu)
-@twins.of(ops.Normalize, ops.Sum)
-@twins.of(ops.Normalize, ops.Sum, ops.Relu)
+@twins.of(ops.Normalize, ops.Formula, ...)
 class Normalize(LoopKernel):
-    """Inputs: x, mean, variance, scale and bias, then the other terms of a fused sum."""
+    """Inputs: x, mean, variance, scale and bias, then the other inputs of the formulas that follow."""
 
     in_place = True
 
     def plan(self) -> None:
-        stages = self.stages
-        self.epsilon, self.addends = float(stages[0].epsilon), range(5, len(self.inputs))
-        relu = isinstance(stages[-1], ops.Relu)
-        self.needs_inputs, self.needs_outputs = [0], [0] if relu and self.addends else []
-        self.formula, self.derivative = normalize_formulas(relu, bool(self.needs_outputs))
-        self.columns = by_channel(self, [0, *self.addends])
+        self.epsilon, others = float(self.stages[0].epsilon), range(5, len(self.inputs))
+        if any(self.inputs[i].shape != self.inputs[0].shape for i in others):
+            raise Unsupported("a formula that broadcasts is not fused")
+        x, mean, gain, bias = (Symbol.variable(label, np.float32) for label in (0, *CONSTANTS))
+        inputs = [(x - mean) * gain + bias, *[Symbol.variable(i, self.inputs[i].dtype) for i in others]]
+        y, (dz, *shares) = trace(tail(self.op) if self.stages[1:] else ops.Sum(), inputs)
+        self.wanted = [i for i in others if self.problem.wanted[i]]
+        results = dz * gain, *[shares[i - 5] for i in self.wanted], dz, dz * (x - mean)
+        # From x alone, y is cheaper to compute again than to read.
+        self.value, self.derivative = Program.of([y]), Program.of(results, () if others else ["y"])
+        require_functions(FUNCTIONS, self.value, self.derivative)
+        self.needs_inputs = [i for i in (0, *others) if i in self.derivative.variables]
+        self.needs_outputs = [0] * ("y" in self.derivative.variables)
+        self.columns = by_channel(self, [0, *others])
         self.saved = {"constants": self.columns.constants(4)}
         self.backward_scratch = {"sums": self.columns.sums(2)}
 
@@ -134,15 +126,20 @@ class Normalize(LoopKernel):
         inputs, constants = buffers.inputs, buffers.saved["constants"]
         return [
             self.columns.spread(affine_constants, (*inputs[1:5], self.epsilon), constants),
-            self.columns.sweep(self.formula, (inputs[0], inputs[5:]), constants[:3], buffers.outputs),
+            self.sweep(self.value, dict(enumerate(inputs)), constants, buffers.outputs),
         ]
+
+    def sweep(self, program: Program, arrays: Any, constants: Any, targets: Any, *more: Any) -> Call:
+        read = [label for label in program.variables if label not in CONSTANTS]
+        formula = traced(program, (*read, *CONSTANTS), len(targets))
+        return self.columns.sweep(formula, [arrays[label] for label in read], constants[:3], targets, *more)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         constants, sums = buffers.saved["constants"], buffers.scratch["sums"]
-        operands = buffers.doutputs[0], buffers.inputs[0], buffers.outputs[0]
-        targets = gradients(buffers, 0, self.addends)
+        arrays: Any = dict(enumerate(buffers.inputs), y=buffers.outputs[0], dy=buffers.doutputs[0])
+        targets, adding = gradients(buffers, 0, *self.wanted)
         return [
-            self.columns.sweep(self.derivative, operands, constants[:3], *targets, sums),
+            self.sweep(self.derivative, arrays, constants, targets, adding, sums),
             self.columns.fold(
                 statistic_gradients, sums, tuple(constants[1::2]), *gradients(buffers, 1, 2, 3, 4)
             ),

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ... import ops
 from ...layers import Graph, Node, Tensor
@@ -86,15 +85,8 @@ def closed_runs(nodes: Sequence[Node], readers: Mapping[Tensor, int]) -> Iterato
 
 
 def merge(run: Sequence[Node]) -> Node:
-    """One node with the steps of all."""
-    made = {node.outputs[0] for node in run}
+    made = {node.outputs[0]: f"t{i}" for i, node in enumerate(run)}
     inputs = tuple(dict.fromkeys(x for node in run for x in node.inputs if x not in made))
-    names = {x: f"x{i}" for i, x in enumerate(inputs)}
-    steps: list[tuple[Any, ...]] = []
-    for node in run:
-        renamed = {f"x{i}": names[x] for i, x in enumerate(node.inputs)}
-        own = node.op.steps if type(node.op) is ops.Composite else [(node.op, *renamed)]
-        for i, (op, *operands) in enumerate(own):
-            steps.append((op, *[renamed.get(operand, operand) for operand in operands]))
-            names[node.outputs[0]] = renamed[f"t{i}"] = f"t{len(steps) - 1}"
-    return replace(run[0], op=ops.Composite(tuple(steps)), inputs=inputs, outputs=run[-1].outputs)
+    names = made | {x: f"x{i}" for i, x in enumerate(inputs)}
+    op = ops.Composite(tuple((node.op, *map(names.get, node.inputs)) for node in run))
+    return replace(run[0], op=op, inputs=inputs, outputs=run[-1].outputs)

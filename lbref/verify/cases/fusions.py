@@ -6,14 +6,23 @@ from typing import Any
 from ...ops import (
     Chain,
     ChannelwiseFullyConnected,
+    Clamp,
+    Composite,
     Convolution,
     Deconvolution,
+    Dropout,
     FullyConnected,
+    Gelu,
+    HardSwish,
+    Multiply,
     Normalize,
     Relu,
+    Sigmoid,
+    Silu,
     Sum,
+    Tanh,
 )
-from .base import Case, positive, weight
+from .base import Case, integers, positive, weight
 
 # the op, and the shapes of x, its weights and its bias
 HEADS: list[tuple[Any, ...]] = [
@@ -35,3 +44,20 @@ for head, x, weights, bias in HEADS:
                 continue  # its channels are not its outputs
             inputs = x, weight(*weights), bias, *[shape for op in tail for shape in operands[op]]
             CASES += [Case("fused", Chain.of(head, *tail), *inputs, training=tail == (Relu(),))]
+
+# Any formula of one input may end a product, and any formula may follow a norm.
+DEPTHWISE = Convolution(padding=1, groups=20), (2, 20, 5, 4), (20, 1, 3, 3), (20,)
+SWISH = Composite(((Sigmoid(), "x0"), (Multiply(), "x0", "t0")))
+for (head, x, weights, bias), activation, training in [
+    (HEADS[0], Silu(), False),
+    (HEADS[1], Tanh(), True),
+    (HEADS[3], Gelu(), False),
+    (DEPTHWISE, HardSwish(), False),
+    (DEPTHWISE, Clamp(0, 1), True),
+]:
+    CASES += [Case("fused", Chain.of(head, activation), x, weight(*weights), bias, training=training)]
+for name, x in {"channels last": (3, 20, 3, 3), "planes": (2, 3, 7, 6)}.items():
+    given = x, x[1:2], positive(x[1]), x[1:2], x[1:2]
+    CASES += [Case(name, Chain((Normalize(), op), (5, 1), (0, 0)), *given) for op in (SWISH, HardSwish())]
+    dropped = Chain((Normalize(), Dropout(0.5), Multiply()), (5, 2, 2), (0, 0, 1))
+    CASES += [Case(name, dropped, *given, integers(2, *x, dtype="bool"), x)]

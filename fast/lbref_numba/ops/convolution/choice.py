@@ -56,14 +56,20 @@ def _candidates(
             yield MultiplierGradient(shape, plan) if gradient else MultiplierProduct(shape, plan, adjoint)
     if shape.pointwise and min(shape.channels, shape.filters) >= 64:
         sizes = Sizes(shape.x.size // shape.channels, Spec((shape.channels,), np.float32), shape.filters)
-        yield MatrixGradient(sizes) if gradient else MatrixProduct(sizes, adjoint, epilogue.relu, training)
+        yield (
+            MatrixGradient(sizes)
+            if gradient
+            else MatrixProduct(sizes, adjoint, epilogue.activation, training)
+        )
     works = [(Work.of(shape, tiles, role, training), tiles) for tiles in _tilings(shape, role) if winograd]
     works.sort(key=lambda pair: pair[0].cycles())
-    kind, more = (WinogradGradient, ()) if gradient else (WinogradProduct, (adjoint, epilogue.relu))
+    kind, more = (WinogradGradient, ()) if gradient else (WinogradProduct, (adjoint, epilogue.activation))
     tiled = (kind(shape, tiles, work, *more) for work, tiles in works[:3])
     if works and works[0][0].cycles() < direct_cycles(shape, role):
         yield from tiled
-    yield direct_gradient(shape) if gradient else direct_product(shape, adjoint, epilogue.relu, training)
+    yield (
+        direct_gradient(shape) if gradient else direct_product(shape, adjoint, epilogue.activation, training)
+    )
     yield from tiled  # unless they came first
 
 

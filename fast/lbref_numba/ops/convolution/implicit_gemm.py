@@ -22,7 +22,7 @@ from lbref.ops import Array, Shape
 from ...copies import copy
 from ...gemm.blocking import Gemm, add_rows
 from ...gemm.inner_product import inner_products
-from ...gemm.macrokernel import multiply
+from ...gemm.macrokernel import Activation, multiply
 from ...gemm.partition import blocks, deal, threads_for
 from ...jit.unrolled import Step, program
 from ...memory import Workspace, largest
@@ -37,11 +37,11 @@ WINDOWS = 256  # in one product, at most
 LARGE_KERNEL = 1 << 15
 
 
-def direct_product(shape: Geometry, adjoint: bool, relu: bool, training: bool) -> Product:
+def direct_product(shape: Geometry, adjoint: bool, activation: Activation, training: bool) -> Product:
     """Forward; or with ``adjoint``, from y's side to x's."""
     if _is_large(shape, shape.channels if adjoint else shape.filters):
-        return BlockedProduct(shape, adjoint, relu, training)
-    return CachedProduct(shape, adjoint, relu)
+        return BlockedProduct(shape, adjoint, activation, training)
+    return CachedProduct(shape, adjoint, activation)
 
 
 def direct_gradient(shape: Geometry) -> WeightGradient:
@@ -81,9 +81,9 @@ class Cached:
 
 
 class CachedProduct(Cached, Product):
-    def __init__(self, shape: Geometry, adjoint: bool, relu: bool) -> None:
+    def __init__(self, shape: Geometry, adjoint: bool, activation: Activation) -> None:
         super().__init__(shape, adjoint)
-        self.adjoint, self.relu, self.scratch = adjoint, relu, Workspace(self.padded).spec
+        self.adjoint, self.activation, self.scratch = adjoint, activation, Workspace(self.padded).spec
         self.inner = has_few_columns(shape, "adjoint" if adjoint else "forward")
         self.name += " by inner products" * self.inner
         if adjoint or self.inner:  # a matrix for each phase
@@ -127,7 +127,7 @@ class CachedProduct(Cached, Product):
                 )
                 for box in _boxes(c.shape[1:-1]):
                     added = None if addend is None else base[:, *box]
-                    yield from product(c[:, *box], a[:, *box], b, bias, added, self.relu)
+                    yield from product(c[:, *box], a[:, *box], b, bias, added, self.activation)
 
         shares = zip(self.shares(), self.padded.view(scratch))
         return [
@@ -177,8 +177,9 @@ class BlockedProduct(Product):
 
     name = "implicit gemm"
 
-    def __init__(self, shape: Geometry, adjoint: bool, relu: bool, training: bool) -> None:
-        self.shape, self.adjoint, self.relu, self.im2col = shape, adjoint, relu, Im2col(shape, adjoint)
+    def __init__(self, shape: Geometry, adjoint: bool, activation: Activation, training: bool) -> None:
+        self.shape, self.adjoint, self.activation = shape, adjoint, activation
+        self.im2col = Im2col(shape, adjoint)
         self.gemms = [
             Gemm(
                 shape.batch * prod(len(axis.targets) for axis in phase),
@@ -215,7 +216,7 @@ class BlockedProduct(Product):
             c = np.moveaxis(target[targets_of(phase)], 1, -1)
             base = None if addend is None else np.moveaxis(addend[targets_of(phase)], 1, -1)
             calls += gemm.bind(
-                c, im2col.windows(padded, phase, im2col.whole)[0], b, bias, base, self.relu, scratch
+                c, im2col.windows(padded, phase, im2col.whole)[0], b, bias, base, self.activation, scratch
             )
         return calls
 
@@ -235,4 +236,4 @@ class BlockedGradient(WeightGradient):
         padded, calls = im2col.pad_whole(padded, x, threads_for(16 * x.size))
         a = _transposed(im2col.windows(padded, im2col.phases[0], im2col.whole), dy.ndim - 1)[0]
         c, b = self.shape.kernel.stored(dweights), im2col.matrices(self.shape.y.stored(dy))[0]
-        return calls + self.gemm.bind(c, a, b, None, None, False, scratch)
+        return calls + self.gemm.bind(c, a, b, None, None, None, scratch)

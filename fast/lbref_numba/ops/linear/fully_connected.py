@@ -17,7 +17,7 @@ from lbref.ops import Array
 
 from ...copies import copy
 from ...gemm.blocking import Gemm
-from ...gemm.macrokernel import Epilogue
+from ...gemm.macrokernel import Activation, Epilogue
 from ...memory import Workspace
 from ..affine import FUSED, WEIGHTS, Affine, X, twin_of
 from ..passes import Product, WeightGradient
@@ -55,8 +55,10 @@ class MatrixProduct(Product):
 
     name = "gemm"
 
-    def __init__(self, sizes: Sizes, adjoint: bool, relu: bool = False, training: bool = True) -> None:
-        self.sizes, self.adjoint, self.relu = sizes, adjoint, relu
+    def __init__(
+        self, sizes: Sizes, adjoint: bool, activation: Activation = None, training: bool = True
+    ) -> None:
+        self.sizes, self.adjoint, self.activation = sizes, adjoint, activation
         depth, columns = sizes.matrix.shape[:: -1 if adjoint else 1]
         self.gemm = Gemm(sizes.rows, depth, columns, prepacked=not training)
         self.scratch, self.key = self.gemm.scratch, (sizes.features, adjoint, training)
@@ -75,7 +77,7 @@ class MatrixProduct(Product):
         if not self.gemm.prepacked:
             weights = weights.ravel("K").reshape(self.sizes.matrix.shape)
             weights = weights.T if self.adjoint else weights
-        return self.gemm.bind(c, a, weights, bias, addend, self.relu, scratch)
+        return self.gemm.bind(c, a, weights, bias, addend, self.activation, scratch)
 
 
 class MatrixGradient(WeightGradient):
@@ -92,7 +94,7 @@ class MatrixGradient(WeightGradient):
         sizes, (permuted, scratch) = self.sizes, self.workspace.split(scratch)
         c = (permuted if sizes.permuted else dweights.ravel("K")).reshape(sizes.matrix.shape)
         addend = c if add and not sizes.permuted else None
-        calls = self.gemm.bind(c, sizes.by_rows(x).T, sizes.by_rows(dy), None, addend, False, scratch)
+        calls = self.gemm.bind(c, sizes.by_rows(x).T, sizes.by_rows(dy), None, addend, None, scratch)
         target = sizes.by_features(dweights)
         return [*calls, copy(target, permuted.reshape(target.shape), add)] if sizes.permuted else calls
 
@@ -116,7 +118,7 @@ class FullyConnected(Affine):
         self.sizes = Sizes(prod(x.shape[:kept]), within, matrix.shape[0])
 
     def plan_forward(self, epilogue: Epilogue) -> Product:
-        return MatrixProduct(self.sizes, False, epilogue.relu, self.problem.training)
+        return MatrixProduct(self.sizes, False, epilogue.activation, self.problem.training)
 
     def plan_input_gradient(self) -> Product:
         return MatrixProduct(self.sizes, adjoint=True)

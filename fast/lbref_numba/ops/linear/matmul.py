@@ -83,7 +83,7 @@ class MatMul(Kernel):
             b = rows
         if gemm := self.gemms.get((*a.shape[-2:], b.shape[-1])):
             for i in np.ndindex(c.shape[:-2]):
-                calls += gemm.bind(c[i], a[i], b[i], None, c[i] if adding else None, False, scratch["cache"])
+                calls += gemm.bind(c[i], a[i], b[i], None, c[i] if adding else None, None, scratch["cache"])
             return calls
         threads, (matrices, height) = threads_for(c.size * a.shape[-1]), c.shape[-3:-1]
         across = 1 if c.ndim > 3 and len(c) >= threads else threads

@@ -18,7 +18,7 @@ from lbref.ops import Array
 
 from ....copies import copy
 from ....gemm.blocking import add_rows
-from ....gemm.macrokernel import multiply
+from ....gemm.macrokernel import Activation, multiply
 from ....gemm.microkernel import MR, NR, TILE_ROWS
 from ....gemm.partition import blocks, deal, threads_for
 from ....jit import LANES
@@ -99,10 +99,10 @@ class WinogradProduct(Winograd, Product):
     accumulates = False  # the guard may need the addend again
 
     def __init__(
-        self, shape: Geometry, axes: Sequence[Tiling], work: Work, adjoint: bool, relu: bool
+        self, shape: Geometry, axes: Sequence[Tiling], work: Work, adjoint: bool, activation: Activation
     ) -> None:
         super().__init__(shape, axes, work)
-        self.relu, self.adjoint, self.keeps = relu, adjoint, work.keeps_kernel
+        self.activation, self.adjoint, self.keeps = activation, adjoint, work.keeps_kernel
         count = len(self.shares)
         self.left = Values(count, work.points, self.rows, self.depths)
         copies = len(self.depths) * len(self.columns) if self.keeps else count
@@ -173,11 +173,11 @@ class WinogradProduct(Winograd, Product):
                     yield from multiply(
                         sums, left, right, addend=sums if depth.start else None, prefetch=ahead
                     )
-                yield targets.output_transform(sums, rows, columns, sink, bias, addend, self.relu)
+                yield targets.output_transform(sums, rows, columns, sink, bias, addend, self.activation)
 
         matrices = self.plain.stored(weights).reshape(-1, *self.plain.shape[1::-1])
         calls = [program([list(steps(*own)) for own in zip(self.shares, *memories)])]
-        operands = ranges, sources, targets, tile_taps(self.axes), matrices, bias, addend, self.relu
+        operands = ranges, sources, targets, tile_taps(self.axes), matrices, bias, addend, self.activation
         return [*calls, guard.on_alarm(alarm, lambda: recompute(*operands))]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from lbref.backend import Call
 from lbref.ops import Array
 
-from ....gemm.macrokernel import Epilogue
+from ....gemm.macrokernel import Activation, Epilogue
 from ....gemm.microkernel import NR, TILE_ROWS, microkernel
 from ....gemm.partition import runs
 from ....jit import LANES
@@ -29,9 +29,16 @@ TASKS = 8
 
 
 def recompute(
-    ranges: Array, x: Tiled, y: Tiled, taps: Array, kernel: Array, bias: Any, addend: Any, relu: bool
+    ranges: Array,
+    x: Tiled,
+    y: Tiled,
+    taps: Array,
+    kernel: Array,
+    bias: Any,
+    addend: Any,
+    activation: Activation,
 ) -> list[Call]:
-    """The calls that set the outputs at risk to ``relu(x * kernel + bias + addend)``.
+    """The calls that set the outputs at risk to ``activation(x * kernel + bias + addend)``.
 
     taps: for each output of a tile and each tap, the entry of the tile that it meets, or -1 for none.
     kernel: (taps, a group's source channels, all target channels).
@@ -53,7 +60,7 @@ def recompute(
                 *(sources, *sources.shape, taps, len(taps), count, count * kind, kernel, depth, filters),
                 *(y.array, y.array[0].size, targets, bias, addend, group * width + first * NR, panels),
                 width=size,
-                epilogue=Epilogue(bias is not None, addend is not None, relu),
+                epilogue=Epilogue(bias is not None, addend is not None, activation),
             )
             for group, kind, (first, panels, size) in itertools.product(
                 range(groups), (0, 1), runs(width, NR)
@@ -183,4 +190,4 @@ def _direct(
                 for (lane, lanes), result in zip(vectors, row):
                     if epilogue.add:
                         result.add((addend + place + lane).load(lanes))
-                    (y + place + lane).store(result.total.relu() if epilogue.relu else result.total, lanes)
+                    (y + place + lane).store(epilogue.activated(result.total), lanes)

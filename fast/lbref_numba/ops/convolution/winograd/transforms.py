@@ -14,7 +14,7 @@ import numpy as np
 
 from lbref.ops import Array
 
-from ....gemm.macrokernel import Epilogue
+from ....gemm.macrokernel import Activation, Epilogue
 from ....jit import LANES
 from ....jit.unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 from .tiling import Matrix, Operand
@@ -84,14 +84,14 @@ class Tiled:
         sink: Array | None = None,
         bias: Array | None = None,
         addend: Array | None = None,
-        relu: bool = False,
+        activation: Activation = None,
     ) -> Step:
-        """The adjoint of the input transform, into the array: ``relu(result + bias + addend)``."""
+        """The adjoint of the input transform, into the array: ``activation(result + bias + addend)``."""
         return _output_transform(
             *(*self._arguments(values, tiles, channels), sink, bias, addend),
             factors=self.factors,
             rest=len(channels) % LANES,
-            epilogue=Epilogue(bias is not None, addend is not None, relu),
+            epilogue=Epilogue(bias is not None, addend is not None, activation),
         )
 
     def _arguments(self, values: Array, tiles: range, channels: range) -> tuple[Any, ...]:
@@ -207,7 +207,7 @@ def _output_transform(
                     value += (bias + channel + c).load(lanes)
                 if epilogue.add:
                     value += (addends[entry] + c).load(lanes)
-                (targets[entry] + c).store(value.relu() if epilogue.relu else value, lanes)
+                (targets[entry] + c).store(epilogue.activated(value), lanes)
 
 
 def _vectors(whole: Int, rest: int) -> Iterator[tuple[Int, int]]:
