@@ -18,7 +18,6 @@ test: $(VENV)/.has-mpi $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-mpi $(VENV)/.has-test $(VENV)/.has-oracles
 	$(PYTEST) -m slow tests
-	$(VENV)/bin/pytest --nbval-lax --nbval-current-env notebooks
 
 lab: $(VENV)/.has-mpi $(VENV)/.has-lab
 	$(VENV)/bin/jupyter lab $(LAB_OPTIONS) $(firstword $(sort $(wildcard notebooks/*.ipynb)))

@@ -2,12 +2,15 @@
 
 import base64
 import io
+import re
 import sys
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 from PIL import Image
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def with_palette(png: str) -> str:
@@ -22,10 +25,14 @@ for path in map(Path, sys.argv[1:]):
     metadata = dict(notebook.metadata)  # running adds the versions and the widgets' state
     NotebookClient(notebook, record_timing=False, coalesce_streams=True).execute(cwd=path.parent)
     notebook.metadata = metadata
-    for cell in notebook.cells:
-        for data in (output.data for output in cell.get("outputs", []) if "data" in output):
-            # A stored widget has no kernel behind it, and would hide the picture that stands in for it.
-            data.pop("application/vnd.jupyter.widget-view+json", None)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        # A stored widget has no kernel behind it, and the message about compiling is true of one run only.
+        cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
+        for output in cell.outputs:
+            if "text" in output:
+                output.text = re.sub(r"(?m)^lbref: compiling.*\n|^.*\r(?!$)", "", output.text)
+        cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
+        for data in (output.data for output in cell.outputs if "data" in output):
             if "image/png" in data:
                 data["image/png"] = with_palette(data["image/png"])
     nbformat.write(notebook, path)

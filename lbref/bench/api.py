@@ -11,6 +11,7 @@ from typing import Any
 
 from ..backend import get_backend
 from ..ops.base import as_tuple, require, require_count
+from ..viz.progress import progress_bar
 from . import measures
 from .race import Settings, Track
 from .results import Results
@@ -48,8 +49,6 @@ def run_bench(
     seconds: how long each contender is timed on each workload.
     compile: whether torch.compile is a peer too. It takes up to a minute or two for each network.
     """
-    from tqdm.auto import tqdm
-
     if isinstance(only, Mapping):
         chosen = {name: partial(measures.speed, workload) for name, workload in only.items()}
     else:
@@ -73,7 +72,7 @@ def run_bench(
         machine["torch.compile"] = "a peer" if compile else "not timed"
     results = Results([], machine)
     with Track(Settings(backend, peers, threads, seconds, compile)) as track:
-        for name in (bar := tqdm(chosen, leave=False, disable=not progress)):
+        for name in (bar := progress_bar(chosen, leave=False, disable=not progress)):
             bar.set_description(name)
             results.rows += chosen[name](track, name)
         if made.device == "cpu" and any(row.gflops for row in results.rows):

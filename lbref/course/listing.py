@@ -11,8 +11,13 @@ class Listing(str):
     def __repr__(self) -> str:
         return str(self)
 
-    def _repr_markdown_(self) -> str:
-        return f"````python\n{self}\n````"
+    def _repr_html_(self) -> str:
+        """JupyterLab would wrap a long line in the middle of a word, so this scrolls instead."""
+        from pygments import formatters, highlight, lexers
+
+        code = highlight(self, lexers.PythonLexer(), formatters.HtmlFormatter(nowrap=True))
+        block = f'<pre style="white-space:pre;overflow:auto;margin:0;padding:0.5em">{code}</pre>'
+        return f'<div class="highlight tex2jax_ignore mathjax_ignore">{block}</div>'
 
 
 def source(*objects: Any) -> Listing:

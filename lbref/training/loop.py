@@ -11,6 +11,7 @@ from ..layers import Accuracy, Layer, Network, SoftmaxCrossEntropy
 from ..ops.base import require, require_count
 from ..schedule import Engine, Execution, Request
 from ..schedule.compile.request import sample_count
+from ..viz.progress import progress_bar
 from .base import Optimizer
 from .batches import Batches, require_samples
 from .step import train_step, training_request
@@ -120,8 +121,6 @@ def fit(
     progress: bool,
 ) -> History:
     """``Model.fit``. It fills ``history`` as it goes, so that an error loses none of it."""
-    from tqdm.auto import tqdm
-
     network, metrics = engine.network, as_metrics(engine.network, metrics)
     results = tuple(metrics.values())
     if require_count("epochs", epochs, least=0) > 1:
@@ -140,7 +139,7 @@ def fit(
         bar.update()
 
     hidden = not progress or engine.placement.rank > 0
-    with tqdm(total=epochs * batches.steps() or None, unit="step", disable=hidden) as bar:
+    with progress_bar(total=epochs * batches.steps() or None, unit="step", disable=hidden) as bar:
         for epoch in range(epochs):
             # Of a shuffled batch a rank reads only its own part, so the data set is compared as a whole.
             call = f"fit with batch_size={batch_size} and shuffle={bool(shuffle)}"

@@ -1,18 +1,25 @@
-"""A figure with sliders. Where no widget can run, as in the book, its first picture stands in."""
+"""A figure with sliders. The picture is an ordinary output, so it outlives the kernel."""
 
-from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
+from html import escape
 from importlib.util import find_spec
 from typing import Any
 
 from .style import png
 
+#: JupyterLab puts an error message in place of a widget whose kernel has gone. This hides that message
+#: beside our note, and hides the note while the sliders work.
+STYLE = """<style>
+.jp-OutputArea:has(.lbref-note) .jp-OutputArea-output.jupyter-widgets:not(:has(*)),
+.jp-OutputArea:has(.widget-slider) .lbref-note {display: none}
+</style>"""
+
 
 class Explorer:
     """Shows ``draw(**settings)``, with a slider over the ``choices`` for each setting.
 
-    A slider begins at its value in ``start``, or else at its first. If ``draw`` raises a ``ValueError``, the
-    message takes the picture's place.
+    A slider begins at its value in ``start``, or else at its first. If ``draw`` raises a ``ValueError``, its
+    message is shown above the last picture.
     """
 
     def __init__(self, draw: Callable[..., Any], choices: Mapping[str, Sequence[Any]], **start: Any) -> None:
@@ -23,8 +30,8 @@ class Explorer:
         """The picture for some position of the sliders."""
         return self.draw(**self.start | settings)
 
-    def widget(self) -> Any:
-        """A box of the sliders, a line for messages, and the picture."""
+    def widget(self, show: Callable[[bytes], Any]) -> Any:
+        """A box of the sliders and a line for messages. When one moves, ``show`` gets the new picture."""
         import ipywidgets as w
 
         sliders = {
@@ -38,23 +45,32 @@ class Explorer:
             )
             for name, values in self.choices.items()
         }
-        message, picture = w.Label(), w.Image(layout={"max_width": "100%", "align_self": "flex-start"})
+        message = w.Label()
 
-        def redraw(_: Any = None) -> None:
+        def redraw(_: Any) -> None:
             try:
-                picture.value = png(self.draw(**{name: slider.value for name, slider in sliders.items()}))
-                message.value, picture.layout.visibility = "", "visible"
+                show(png(self.draw(**{name: slider.value for name, slider in sliders.items()})))
+                message.value = ""
             except ValueError as error:
-                message.value, picture.layout.visibility = str(error), "hidden"
+                message.value = f"No new picture: {error}"
 
         for slider in sliders.values():
             slider.observe(redraw, "value")
-        redraw()
-        return w.VBox([w.HBox(list(sliders.values()), layout={"flex_flow": "wrap"}), message, picture])
+        return w.VBox([w.HBox(list(sliders.values()), layout={"flex_flow": "wrap"}), message])
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        live = self.widget()._repr_mimebundle_() if find_spec("ipywidgets") else {}
-        return live | {"image/png": b64encode(png(self.figure())).decode(), "text/plain": repr(self)}
+    def _ipython_display_(self) -> None:
+        from IPython.display import DisplayHandle, Image, display
+
+        first, picture = Image(png(self.figure())), DisplayHandle()
+        if find_spec("ipywidgets"):
+            sliders = self.widget(lambda new: picture.update(Image(new)))
+            display(sliders._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+            note = f"Run this cell in Jupyter to move the sliders: {', '.join(self.choices)}."
+        else:
+            note = "Install ipywidgets to get sliders for this picture."
+        page = f'{STYLE}<small class="lbref-note">{escape(note)}</small>'
+        display({"text/html": page, "text/plain": note}, raw=True)
+        picture.display(first)
 
     def __repr__(self) -> str:
         return f"<a figure with sliders for {', '.join(self.choices)}>"

@@ -1,4 +1,6 @@
+import html
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -40,12 +42,47 @@ def test_a_wrong_answer_is_told_why(answer, told):
     assert not verdict and verdict.status == "not yet" and told in verdict.message
 
 
-def test_an_answer_cannot_change_what_it_is_judged_against():
-    def channelwise_backward(dy, x, scale):
-        dy[...] = 0
-        return dy, 0 * scale, 0 * scale
+@pytest.mark.parametrize("factor", [1, 0])
+def test_an_answer_may_work_in_place_but_cannot_change_what_it_is_judged_against(factor):
+    def centring_backward(dy, x, scale):
+        dy *= factor
+        x -= x.mean(axis=0)
+        dscale = (x * dy).sum(axis=0)
+        dy *= scale
+        return dy - dy.mean(axis=0), dscale
 
-    assert "read-only" in course.check(channelwise_backward).message
+    assert bool(course.check(centring_backward, seed=0)) == factor
+
+
+def test_a_wrong_answer_shows_the_report_with_its_error_map_and_hint():
+    def channelwise_backward(dy, x, scale):
+        return dy * scale[:, None, None], -(dy * x).sum((0, 2, 3)), dy.sum((0, 2, 3))
+
+    verdict = course.check(channelwise_backward, seed=0)
+    assert "wrong sign" in verdict.message and "and the bound is" in verdict.message
+    assert verdict.report.failures[0].name == "dscale" and "<img" in verdict._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "told"),
+    [
+        ("channelwise_backward", (0, 0), "must return 3 values, (dx, dscale, dbias), not a tuple of 2"),
+        ("centring_backward", None, "is a return missing?"),
+        ("topological_order", None, "returned None, which the check cannot use"),
+        ("backpropagate", [1.0], "returned a list of 1, which the check cannot use"),
+        ("peak_bytes", "many", "must be real numbers, got 'many'"),
+    ],
+)
+def test_a_result_of_the_wrong_kind_gets_a_sentence(name, result, told):
+    assert told in course.check(named(name, lambda *_: result), seed=0).message
+
+
+@pytest.mark.parametrize(("finish", "passes"), [(lambda x: x.copy(), True), (np.asarray, False)])
+def test_a_copy_of_a_mapped_file_is_no_view(finish, passes):
+    def read_slab(path, rank, size):
+        return finish(np.array_split(np.load(path, mmap_mode="c"), size)[rank])
+
+    assert bool(course.check(read_slab, seed=0)) == passes
 
 
 def test_a_right_result_can_be_over_budget():
@@ -107,5 +144,6 @@ def test_hints_unfold_one_by_one_and_messages_stay_text():
 
 def test_source_is_the_real_code_under_its_file():
     listing = course.source(lb.ops.GRU, lb.ops.LSTM)
-    assert inspect.getsource(lb.ops.LSTM).strip() in listing._repr_markdown_()
+    text = html.unescape(re.sub("<[^>]*>", "", listing._repr_html_()))
+    assert inspect.getsource(lb.ops.LSTM).strip() in text
     assert listing.startswith("# lbref/ops/recurrent.py\n") and listing.count("# lbref/") == 1

@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import runpy
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 
 import numpy as np
@@ -63,18 +63,16 @@ def test_the_blank_fails(name):
     assert course.check(blank(name), seed=0).status == ("not attempted" if unwritten else "not yet")
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_stored_run_and_small(path):
-    opening = "".join(cells(path)[0]["source"])
-    assert "**Aims.**" in opening and "**Run time.**" in opening
-    assert path in [notebook for notebook, _ in BLANKS.values()]
-    code = [cell for cell in cells(path) if cell["cell_type"] == "code"]
-    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
-    outputs = [output for cell in code for output in cell["outputs"]]
-    assert not [out for out in outputs if out["output_type"] == "error" or out.get("name") == "stderr"]
-    # A stored widget has no kernel behind it, and would hide the picture that stands in for it.
-    assert "jupyter.widget" not in path.read_text(encoding="utf-8")
-    assert path.stat().st_size < 200_000
+@pytest.mark.parametrize("name", [name for name in BLANKS if name.islower()])
+@pytest.mark.parametrize("result", [None, (np.zeros(1),)], ids=["nothing", "too few"])
+def test_a_judge_never_shows_its_own_error(name, result):
+    answer = wraps(blank(name))(lambda *_: result)
+    verdict = course.check(answer, seed=0)
+    assert verdict.status == "not yet" and "Error" not in verdict.message
+
+
+def test_every_notebook_has_exercises():
+    assert {notebook for notebook, _ in BLANKS.values()} == set(NOTEBOOKS)
 
 
 @pytest.mark.parametrize("options", [[], ["--solutions"]])

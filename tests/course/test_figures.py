@@ -59,18 +59,25 @@ def explorer():
 
 
 def test_a_slider_redraws_and_survives_impossible_settings():
-    sliders, message, picture = explorer().widget().children
+    shown = []
+    sliders, message = explorer().widget(shown.append).children
     (slider,) = sliders.children
     slider.value = 5
-    assert "does not fit" in message.value and picture.layout.visibility == "hidden"
+    assert "does not fit" in message.value and not shown
     slider.value = 3
-    assert not message.value and bytes(picture.value) == png(explorer().figure(size=3))
+    assert not message.value and shown == [png(explorer().figure(size=3))]
 
 
-def test_a_picture_stands_in_for_the_widget(monkeypatch):
-    assert {"image/png", "application/vnd.jupyter.widget-view+json"} < explorer()._repr_mimebundle_().keys()
-    monkeypatch.setattr(widgets, "find_spec", lambda name: None)
-    assert explorer()._repr_mimebundle_().keys() == {"image/png", "text/plain"}
+@pytest.mark.parametrize("installed", [True, False])
+def test_the_picture_is_an_output_apart_from_the_widget(installed, monkeypatch):
+    outputs = []
+    monkeypatch.setattr(widgets, "find_spec", lambda name: installed)
+    monkeypatch.setattr("IPython.display.display", lambda thing, **_: outputs.append(thing))
+    monkeypatch.setattr("IPython.display.DisplayHandle.display", lambda _, thing: outputs.append(thing))
+    explorer()._ipython_display_()
+    *sliders, note, picture = outputs
+    assert len(sliders) == installed and ("ipywidgets" in note["text/plain"]) != installed
+    assert picture.data == png(explorer().figure())
 
 
 def test_a_window_picture_marks_what_the_convolution_reads():

@@ -22,6 +22,8 @@ import numpy as np
 import platformdirs
 from numba import types
 
+from lbref.viz.progress import progress_stream
+
 from . import cpu
 from .numba_internals import compile_function, compiler_lock
 
@@ -83,7 +85,7 @@ def linked(function: Callable[..., Any], details: Any, make: Callable[[str], byt
 @functools.cache
 def _announce() -> None:
     if not os.environ.get("LBREF_QUIET"):
-        print("lbref: compiling loops for this CPU; later runs load them from disk", file=sys.stderr)
+        print("lbref: compiling loops for this CPU; later runs load them from disk", file=progress_stream())
 
 
 def _read(path: Path) -> bytes | None:

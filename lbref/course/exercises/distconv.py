@@ -98,9 +98,8 @@ def read_slab(answer: Any, rng: Rng) -> str:
         answer(path, rank, ranks)  # a first call may import modules
         slab, peak = with_peak_memory(lambda: answer(path, rank, ranks))
         expect_close(f"slab {rank} of {ranks}, from a depth of {depth},", slab, _blocks(volume, ranks)[rank])
-        expect(
-            slab.flags.writeable and not isinstance(slab, np.memmap), "the slab is still a view of the file"
-        )
+        mapped = getattr(slab, "filename", None) or isinstance(slab.base, np.memmap)  # a copy has neither
+        expect(slab.flags.writeable and not mapped, "the slab is still a view of the file")
     return expect_within("Bytes of memory", peak, slab.nbytes + 100_000)
 
 

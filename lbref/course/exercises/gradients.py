@@ -6,11 +6,11 @@ import numpy as np
 
 from ... import ops
 from ...verify import gradcheck
-from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
+from ..checking import Rng, exercise, expect_close, expect_each, expect_pass, expect_values, normal, sizes
 
 
 @exercise(
-    "np.ndindex(x.shape) visits every entry. Nudge a copy of x, since x itself is read-only here.",
+    "np.ndindex(x.shape) visits every entry. Nudge one up, then down, and put it back.",
     "A one-sided difference cannot reach nine digits. Read the best step for a central one off the plot.",
 )
 def numerical_gradient(answer: Any, rng: Rng) -> None:
@@ -25,9 +25,8 @@ def numerical_gradient(answer: Any, rng: Rng) -> None:
 def channelwise_backward(answer: Any, rng: Rng) -> None:
     shape, op = tuple(sizes(rng, 4)), ops.ChannelwiseScaleBias()
     x, dy, scale, bias = normal(rng, shape, shape, shape[1:2], shape[1:2])
-    expected = op.backward(op.forward(x, scale, bias)[1], dy)
-    for name, got, right in zip(("dx", "dscale", "dbias"), answer(dy, x, scale), expected, strict=True):
-        expect_close(name, got, right)
+    dx, dscale, dbias = op.backward(op.forward(x, scale, bias)[1], dy)
+    expect_each(answer(dy, x, scale), dx=dx, dscale=dscale, dbias=dbias)
 
 
 @exercise(
@@ -38,5 +37,5 @@ def channelwise_backward(answer: Any, rng: Rng) -> None:
 def centring_backward(answer: Any, rng: Rng) -> None:
     batch, size = sizes(rng, 2, least=3)
     x, scale = normal(rng, (batch, size), (size,))
-    answer(x, x, scale)  # the checker would report an exception as a failed gradient
-    expect_pass(gradcheck(lambda x, scale: scale * (x - x.mean(axis=0)), answer, x, scale, explain=False))
+    expect_values(answer(x, x, scale), "dx", "dscale")
+    expect_pass(gradcheck(lambda x, scale: scale * (x - x.mean(axis=0)), answer, x, scale))

@@ -19,7 +19,7 @@ def _graph(rng: Rng) -> dict[str, list[str]]:
 )
 def topological_order(answer: Any, rng: Rng) -> None:
     parents = dict(sorted(_graph(rng).items()))
-    order = list(answer({name: list(own) for name, own in parents.items()}))
+    order = list(answer(parents))
     expect(sorted(order) == list(parents), f"each of {list(parents)} must appear once, got {order}")
     for i, name in enumerate(order):
         expect(

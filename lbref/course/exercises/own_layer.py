@@ -6,15 +6,15 @@ import numpy as np
 
 from ...ops.special import sigmoid
 from ...verify import gradcheck
-from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
+from ..checking import Rng, exercise, expect_close, expect_pass, expect_values, normal, sizes
 
 
 def _judge(op: Any, expected: Any, *inputs: Any) -> None:
     """Forward must be the function that was asked for, and backward its derivative."""
-    y, saved = op.forward(*[x.copy() for x in inputs])
+    y, saved = expect_values(op.forward(*[x.copy() for x in inputs]), "y", "saved")
     expect_close("y", y, expected)
-    op.backward(saved, np.ones_like(y))  # the checker would report an exception as a failed gradient
-    expect_pass(gradcheck(op, *inputs, explain=False))
+    expect_values(op.backward(saved, np.ones_like(y)), *["dx", "dgain"][: len(inputs)])
+    expect_pass(gradcheck(op, *inputs))
 
 
 @exercise(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import ops
 from ...verify import gradcheck
-from ..checking import Rng, exercise, expect_close, expect_pass, normal, sizes
+from ..checking import Rng, exercise, expect_each, expect_pass, expect_values, normal, sizes
 
 
 @exercise(
@@ -17,9 +17,8 @@ def lstm_step(answer: Any, rng: Rng) -> None:
     batch, size = sizes(rng, 2)
     z, cell = normal(rng, (batch, 4 * size), (batch, size))
     nothing = np.zeros((4 * size, size)), np.zeros(4 * size)
-    expected, _ = ops.LSTM().step(z, (np.zeros_like(cell), cell), nothing)
-    for name, got, right in zip(("hidden", "cell"), answer(z, cell), expected, strict=True):
-        expect_close(name, got, right)
+    (hidden, new_cell), _ = ops.LSTM().step(z, (np.zeros_like(cell), cell), nothing)
+    expect_each(answer(z, cell), hidden=hidden, cell=new_cell)
 
 
 @exercise(
@@ -33,8 +32,8 @@ def leaky_backward(answer: Any, rng: Rng) -> None:
         return np.array([h := keep * h + (1 - keep) * new for keep, new in zip(u, c)])
 
     u, c = rng.random((2, *sizes(rng, 2, least=3)))
-    answer(c, u, c)  # the checker would report an exception as a failed gradient
-    expect_pass(gradcheck(forward, answer, u, c, explain=False))
+    expect_values(answer(c, u, c), "du", "dc")
+    expect_pass(gradcheck(forward, answer, u, c))
 
 
 @exercise("It is one step's share of dW that is wrong. Which step is special?", "In Python, what is h[-1]?")
@@ -43,6 +42,4 @@ def rnn_backward(answer: Any, rng: Rng) -> None:
     a, dh, matrix = normal(rng, (1, steps, size), (1, steps, size), (size, size))
     (h, _), saved = op.forward(a, np.eye(size), matrix, np.zeros(size), np.zeros(size))
     da, _, dmatrix, *_ = op.backward(saved, dh)
-    got = answer(dh[0], h[0], matrix)
-    expect_close("da", got[0], np.asarray(da)[0])
-    expect_close("dW", got[1], dmatrix)
+    expect_each(answer(dh[0], h[0], matrix), da=np.asarray(da)[0], dW=dmatrix)

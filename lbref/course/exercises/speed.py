@@ -22,7 +22,7 @@ def pairwise_sum(answer: Any, rng: Rng) -> str:
         results.append(np.add(a, b, dtype=np.float32))
         return results[-1]
 
-    total = np.squeeze(answer(terms.copy(), add))
+    total = np.squeeze(answer(terms, add))
     expect_close("the sum", total, terms.sum(dtype=np.float64), depth * 2.0**-24)
     additions = sum(map(np.size, results))
     expect(additions >= len(terms) - 1, f"add made only {additions} of the {len(terms) - 1} additions")
@@ -47,7 +47,7 @@ def product_seconds(answer: Any, rng: Rng) -> None:
 )
 def variance(answer: Any, rng: Rng) -> None:
     x = rng.normal(rng.uniform(1000, 3000), 1, 4096).astype(np.float32)
-    got = answer(x.copy())
+    got = answer(x)
     expect_close("the variance", got, x.var(dtype=np.float64), 1e-4)
     expect(np.asarray(got).dtype == np.float32, f"the result must be float32, got {np.asarray(got).dtype}")
 
@@ -79,6 +79,7 @@ def implicit_gemm(answer: Any, rng: Rng) -> str:
 @exercise(
     "The recording holds the array that buffer named at that time, and not the name.",
     "Copy the gradient into the old array.",
+    writes=True,
 )
 def captured_descent(answer: Any, rng: Rng) -> None:
     (start, gradients), replays = normal(rng, (5,), (3, 5)), []
@@ -101,7 +102,7 @@ def round_to_bfloat16(answer: Any, rng: Rng) -> None:
     x = (rng.normal(size=100) * 10.0 ** rng.integers(-20, 20, 100)).astype(np.float32)
     ties = (x.view(np.uint32) & 0xFFFF0000 | 0x8000).view(np.float32)
     for what, values in ("ordinary numbers", x), ("ties", ties):
-        got = np.asarray(answer(values.copy()))
+        got = np.asarray(answer(values))
         expect(got.dtype == np.float32, f"the result must be float32, got {got.dtype}")
         expect_close(f"the rounding of {what}", got, to_bfloat16(values), 0)
 

@@ -9,6 +9,7 @@ from ...backend import Backend, Reference, get_backend
 from ...ops import Op
 from ...ops.base import as_tuple, require
 from ...ops.calls import prepare
+from ...viz.progress import progress_bar
 from ..cases import Case, Only, label, select
 from ..functions import library_of, to_numpy
 from ..report import explain, hints, reproducer
@@ -124,15 +125,13 @@ def verify(
 
     There is one row for each case, dtype and mode. ``options`` are the backend's.
     """
-    from tqdm.auto import tqdm
-
     dtypes = as_tuple(dtypes)
     require(set(dtypes) <= set(DTYPES), f"dtypes must be among {DTYPES}, got {dtypes}")
     require(kernel is None or only is not None, "only= must say which op the kernel is a twin of")
     plain = Contender(backend, kernel, **options)
     table = Table(f"verify {plain.backend.name if kernel is None else reproducer.spelled(kernel)}", [])
     smallest: dict[str, tuple[int, Contender, Report, Expected]] = {}
-    for case in tqdm(select(only), "cases", leave=False, disable=not progress):
+    for case in progress_bar(select(only), desc="cases", leave=False, disable=not progress):
         try:
             contender = Contender(backend, kernel, **options | case.options) if case.options else plain
         except TypeError:
