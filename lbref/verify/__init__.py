@@ -21,6 +21,7 @@ from .functions import Functions
 from .kernels.conformance import verify
 from .kernels.twins import register_twin
 from .report.checks import Check, Report, Table
+from .simple import simple_gradcheck
 
 __all__ = [
     "Case",
@@ -35,5 +36,6 @@ __all__ = [
     "records",
     "register_twin",
     "select",
+    "simple_gradcheck",
     "verify",
 ]
