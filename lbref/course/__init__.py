@@ -2,8 +2,19 @@
 
 from . import exercises
 from .checking import EXERCISES, Verdict, check
+from .claims import claim
 from .halos import halo_explorer
 from .listing import source
 from .machine import has_onednn, seconds
 
-__all__ = ["EXERCISES", "Verdict", "check", "exercises", "halo_explorer", "has_onednn", "seconds", "source"]
+__all__ = [
+    "EXERCISES",
+    "Verdict",
+    "check",
+    "claim",
+    "exercises",
+    "halo_explorer",
+    "has_onednn",
+    "seconds",
+    "source",
+]

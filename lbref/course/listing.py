@@ -16,7 +16,8 @@ class Listing(str):
         from pygments import formatters, highlight, lexers
 
         code = highlight(self, lexers.PythonLexer(), formatters.HtmlFormatter(nowrap=True))
-        block = f'<pre style="white-space:pre;overflow:auto;margin:0;padding:0.5em">{code}</pre>'
+        style = "white-space:pre;overflow:auto;margin:0;padding:0.5em;font-size:13px"
+        block = f'<pre style="{style}">{code}</pre>'
         return f'<div class="highlight tex2jax_ignore mathjax_ignore">{block}</div>'
 
 

@@ -15,6 +15,6 @@ def progress_bar(items: Collection[Any] | None = None, total: int | None = None,
     """A ``tqdm`` bar. Its width is fixed, so that metrics after it cannot squeeze it."""
     from tqdm import tqdm
 
-    layout = "{l_bar}{bar:20}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    layout = "{l_bar}{bar:16}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
     total = len(items) if items is not None else total
     return tqdm(items, total=total, file=progress_stream(), bar_format=layout if total else None, **options)

@@ -142,6 +142,15 @@ def test_hints_unfold_one_by_one_and_messages_stay_text():
     assert "&lt;b&gt;" in page and page.count("<details>") == 2 and "</details></details>" in page
 
 
+def test_a_claim_that_fails_is_a_sentence_and_no_error(monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle))
+    course.claim(True, "unseen")
+    course.claim(np.False_, "a < b")
+    (bundle,) = shown
+    assert bundle["text/plain"].endswith(": a < b") and "a &lt; b" in bundle["text/html"]
+
+
 def test_source_is_the_real_code_under_its_file():
     listing = course.source(lb.ops.GRU, lb.ops.LSTM)
     text = html.unescape(re.sub("<[^>]*>", "", listing._repr_html_()))

@@ -11,6 +11,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from lbref.course.claims import PREFIX
+
 FOLDER = Path(__file__).parents[2] / "notebooks"
 
 
@@ -34,7 +36,9 @@ def parsed(cell):
 
 
 def complaints(cell):
-    return [out for out in cell.outputs if out.output_type == "error" or out.get("name") == "stderr"]
+    """Errors, warnings, and claims of the text that did not hold."""
+    failed = [out for out in cell.outputs if out.get("data", {}).get("text/plain", "").startswith(PREFIX)]
+    return failed + [out for out in cell.outputs if out.output_type == "error" or out.get("name") == "stderr"]
 
 
 def test_it_opens_with_its_week_its_aims_and_its_run_time(notebook):
