@@ -12,8 +12,8 @@ from tests.formats.samples import SAMPLES, batch_for, randomized, x
 from tests.networks import Root, assert_same
 
 #: Their exports use operators that we have no layers for.
-ONE_WAY = {"projected_lstm", "clipped_lstm", "sequence_loss", "sequence_accuracy", "one_hot_accuracy"}
-ONE_WAY |= {"cross_entropy", "labelled_pixels"}
+ONE_WAY = {"projected_lstm", "clipped_lstm", "sequence_loss", "labelled_pixels", "smoothed_loss"}
+ONE_WAY |= {"over_the_batch", "unpooling"}
 
 
 def runtime(source):
@@ -77,7 +77,7 @@ def test_a_subclass_is_written_only_if_it_can_be_read_again(tmp_path):
     class Renamed(lb.Relu):
         pass
 
-    class Loss(lb.CrossEntropy):
+    class Total(lb.BatchwiseReduceSum):
         pass
 
     class Changed(lb.Relu):
@@ -85,8 +85,8 @@ def test_a_subclass_is_written_only_if_it_can_be_read_again(tmp_path):
             return emit(lb.ops.Tanh(), x)
 
     lb.export_onnx(lb.Model(Renamed(x(2), name="y")), tmp_path / "m.onnx")
-    for layer in Loss(x(2), x(2, name="t")), Changed(x(2)):
-        with pytest.raises(NotImplementedError, match="imported again|no operator for Changed"):
+    for layer in Total(x(2)), Changed(x(2)):
+        with pytest.raises(NotImplementedError, match=f"no operator for {type(layer).__name__}"):
             lb.export_onnx(lb.Model(layer), tmp_path / "m.onnx")
     assert lb.import_onnx(tmp_path / "m.onnx").predict([[1, -1]])["y"].tolist() == [[1, 0]]
 

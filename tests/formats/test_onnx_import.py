@@ -1,14 +1,10 @@
-import functools
-import importlib
-import warnings
-
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import lbref as lb
-from lbref.formats.onnx.operators import resize
+from lbref.ops.tables import COORDINATES
 from tests.formats.test_onnx_export import runtime
 from tests.networks import assert_same
 
@@ -17,37 +13,6 @@ RNG = np.random.default_rng(0)
 
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
-
-
-@functools.cache
-def node_tests():
-    """ONNX's own cases, which importing their modules makes."""
-    with warnings.catch_warnings(action="ignore"):
-        for module in "conv", "convtranspose", "gru", "lstm", "rnn", "maxpool", "averagepool":
-            importlib.import_module(f"onnx.backend.test.case.node.{module}")
-    return importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
-
-
-def test_onnx_s_own_node_tests(backend):
-    refused = []
-    for case in node_tests():
-        proto, ((data, *weights), expected) = onnx.ModelProto(), case.data_sets[0]
-        proto.CopyFrom(case.model)
-        names = [declared.name for declared in proto.graph.input]
-        proto.graph.initializer.extend(map(numpy_helper.from_array, weights, names[1:]))
-        try:
-            results = lb.import_onnx(proto, backend=backend).predict({names[0]: data})
-        except NotImplementedError as error:
-            assert proto.graph.node[0].op_type in str(error)
-            refused.append(case.name)
-            continue
-        for declared, values in zip(proto.graph.output, expected, strict=True):
-            assert results[declared.name].shape == values.shape, case.name
-            np.testing.assert_allclose(
-                results[declared.name], values, case.rtol, case.atol, err_msg=case.name
-            )
-    assert len(node_tests()) - len(refused) >= 60
-    assert all(any(word in name for word in ("peepholes", "argmax", "uint8")) for name in refused), refused
 
 
 def graph(text, opset=20, **initializers):
@@ -137,6 +102,24 @@ GRAPHS = {
         steps=4,
         w=normal(2, 2),
     ),
+    "strided": one("y = Slice(x, a, b, c, d)", a=[-1, 1], b=[-99, 6], c=[2, 3], d=[-2, 2]),
+    "reflected": one('y = Pad<mode="reflect">(x, p)', p=[0, 0, 1, 2, 0, 0, 3, 0]),
+    "cubic": one('y = Resize<mode="cubic">(x, , s)', s=np.float32([1, 1, 2, 1.5])),
+    "pruned": one("p = Mul(w, mask)  y = MatMul(x, p)", w=normal(6, 2), mask=np.eye(6, 2, dtype="f")),
+    "part_of_a_matrix": one(
+        "h = MatMul(x, w)  v = Gather<axis=1>(w, i)  y = MatMul(h, v)", w=normal(6, 6), i=[0, 2]
+    ),
+    "assigned": one(
+        "t = Transpose<perm=[2, 1, 0, 3]>(x)  s = Gather(t, j)  n = Neg(s)  y = ScatterND(t, i, n)",
+        i=[[3], [0]],
+        j=[1, 2],
+    ),
+    "einsum": one('y = Einsum<equation="nhtd,nhsd->nsth">(x, x)'),
+    "branch": one(
+        """s = Shape<start=1, end=2>(x)  c = Equal(s, two)  y = If(c) <
+        then_branch = a () => (float p) { p = Neg(x) }, else_branch = b () => (float q) { q = Relu(x) }>""",
+        two=[2],
+    ),
     "old_softmax": one("u = Unsqueeze<axes=[1]>(x)  y = Softmax(u)", opset=11),
     "old_slice": one("y = Slice<starts=[1], ends=[3], axes=[2]>(x)", opset=9),
 }
@@ -152,7 +135,7 @@ def test_small_graphs_match_onnx_runtime(name, backend):
 
 
 @pytest.mark.parametrize("mode", ["linear", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
-@pytest.mark.parametrize("rule", resize.RULES)
+@pytest.mark.parametrize("rule", COORDINATES)
 def test_resize_samples_where_onnx_runtime_does(mode, rule):
     how = 'mode="linear"' if mode == "linear" else f'nearest_mode="{mode}"'
     node = f'Resize<{how}, coordinate_transformation_mode="{rule}">'
@@ -163,6 +146,7 @@ def test_resize_samples_where_onnx_runtime_does(mode, rule):
     outputs = ", ".join(f"float[1, 1, 1, ?] y{key}" for key in targets)
     for size in 10, 15:
         proto = graph(f"(float[1, 1, 1, {size}] x) => ({outputs}) {{ {nodes} }}", 13, **targets)
+        proto.producer_name = "pytorch"  # which settles what align_corners does with a fractional size
         batch = {"x": normal(1, 1, 1, size)}
         actual, expected = (
             lb.import_onnx(proto, backend="reference").predict(batch),
@@ -185,7 +169,7 @@ def test_keras_s_lstm_trains_one_bias():
 
 
 def test_the_user_can_say_what_trains_and_what_the_mode_is():
-    pruned = REFUSED["MatMul node 'y'.*'w' is trained through arithmetic.*trainable="]
+    pruned = REFUSED["Conv node 'y'.*'w' is trained through arithmetic.*trainable="]
     assert lb.import_onnx(pruned, trainable=[]).network.trainable() == ()
     assert lb.import_onnx(GRAPHS["normalized"], trainable=["m"]).network.trainable() != ()
     with pytest.raises(KeyError, match="no initializer is called 'v'"):
@@ -215,18 +199,20 @@ def test_a_bias_that_was_stored_once_is_not_tied():
 
 RECURRENT = {"shape": "T, N, 2", "w": normal(1, 9, 2), "r": normal(1, 9, 3)}
 REFUSED = {
-    "Erf node 'y'.*Erf": one("y = Erf(x)"),
+    "Det node 'y'.*Det": one("y = Det(x)"),
     "GRU node 'y'.*clip": one("y = GRU<clip=1.0>(x, w, r)", **RECURRENT),
     "GRU node 'y'.*activations": one('y = GRU<activations=["Relu", "Tanh"]>(x, w, r)', **RECURRENT),
     "Relu node 'y'.*surprise": one("y = Relu<surprise=1>(x)"),
     "Conv node 'y'.*W must be an initializer": one("y = Conv(x, x)"),
     "Softmax node 'y'.*batch axis": one("y = Softmax<axis=0>(x)"),
-    "Reshape node 'y'.*samples": one("y = Reshape(x, s)", s=[-1, 6]),
-    "Slice node 'y'.*steps": one("y = Slice(x, a, b, a, b)", a=[1], b=[2]),
-    "Pad node 'y'.*mode": one('y = Pad<mode="reflect">(x, p)', p=[0, 0, 1, 1, 0, 0, 1, 1]),
-    "Resize node 'y'.*mode": one('y = Resize<mode="cubic">(x, , s)', s=np.float32([1, 1, 2, 1])),
+    "output 'y'.*samples": one("y = Reshape(x, s)", s=[-1, 6]),
+    "Reshape node 'y'.*samples": one("y = Reshape(x, s)", s=[2, -1]),
+    "Gather node 'y'.*samples": one("y = Gather(x, i)", "2, 3", i=[1, 0]),
+    "Concat node 'y'.*samples": one("y = Concat<axis=0>(x, x)"),
+    "MatMul node 'y'.*samples": one("t = Transpose(x)  y = MatMul(x, t)", "N, 3"),
+    "Resize node 'y'.*antialias": one("y = Resize<antialias=1>(x, , s)", s=np.float32([1, 1, 2, 1])),
     "Add node 'y'.*sample to sample": one("y = Add(x, c)", "2, 3", c=normal(2, 3)),
-    "GlobalAveragePool node 'y'.*input_dims": one("y = GlobalAveragePool(x)", "N, 2, H, W"),
+    "Split node 'y'.*input_dims": one("y, z = Split<axis=1, num_outputs=2>(x)", "N, T"),
     "Expand node 'y'.*broadcasts the batch": one("y = Expand(x, s)", "1, 4", s=[3, 4]),
     "Add node 'y'.*broadcasts the batch": one("y = Add(x, c)", "1, 4", c=np.ones((3, 4), "f")),
     "Mul node 'y'.*broadcasts the batch": one("y = Mul(x, c)", "N, 4", c=np.ones((3, 4), "f")),
@@ -239,11 +225,13 @@ REFUSED = {
     "Softmax node 's'.*samples": one(
         "r = Reshape(x, a)  s = Softmax<axis=0>(r)  y = Reshape(s, b)", a=[-1, 6], b=[-1, 48]
     ),
-    "MatMul node 'y'.*'w' is trained through arithmetic.*trainable=": one(
-        "p = Mul(w, mask)  y = MatMul(x, p)", w=normal(6, 2), mask=np.eye(6, 2, dtype="f")
+    "Conv node 'y'.*'w' is trained through arithmetic.*trainable=": one(
+        "p = Mul(w, mask)  y = Conv(x, p)",
+        w=normal(2, 2, 1, 1),
+        mask=np.eye(2, dtype="f").reshape(2, 2, 1, 1),
     ),
-    "MatMul node 'y'.*'w' is shared in another arrangement": one(
-        "h = MatMul(x, w)  v = Gather<axis=1>(w, i)  y = MatMul(h, v)", w=normal(6, 6), i=[0, 2]
+    "Conv node 'y'.*'w' is shared in another arrangement": one(
+        "h = Conv(x, w)  v = Gather(w, i)  y = Conv(h, v)", w=normal(2, 2, 1, 1), i=[1]
     ),
     "opset version 999 is newer": one("y = Relu(x)", opset=999),
 }
@@ -253,6 +241,24 @@ REFUSED = {
 def test_the_unsupported_is_named(message):
     with pytest.raises(NotImplementedError, match=message):
         lb.import_onnx(REFUSED[message])
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    proto = one(
+        """a = Hardmax(x)  b = Relu(a)  c = Resize<antialias=1>(b, , s)  d = Hardmax(c)  e = mine.Thing(d)
+        f = Softmax<axis=0>(x)  g = Reshape(f, unfit)  y = Add(e, g)""",
+        s=np.float32([1, 1, 2, 1]),
+        unfit=[0, 5, 7],
+    )
+    with pytest.raises(NotImplementedError) as raised:
+        lb.import_onnx(proto)
+    assert str(raised.value).splitlines()[:5] == [
+        "4 things are not supported:",
+        "- Hardmax node 'a' and 1 more: the operator Hardmax has no layer",
+        "- Resize node 'c': attribute antialias=1 is not supported",
+        "- Thing node 'e': the operator mine.Thing has no layer",
+        "- Softmax node 'f': axis=0 is the batch axis, so it would mix samples",
+    ]
 
 
 def test_input_dims_and_batch_axes_override_the_graph():

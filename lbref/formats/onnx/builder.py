@@ -25,7 +25,7 @@ class Builder:
 
     def __init__(self, network: Network, weights: Mapping[str, Array], dtype: np.dtype) -> None:
         self.network, self.weights, self.dtype = network, weights, dtype
-        self.real = helper.np_dtype_to_tensor_dtype(dtype)
+        self.real, self.integer = helper.np_dtype_to_tensor_dtype(dtype), onnx.TensorProto.INT64
         self.names = Names(network.layers)
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: dict[str, Array] = {}
@@ -64,7 +64,26 @@ class Builder:
         return array_axis(self.layer.op.axis or 0, self.rank)
 
     def type_of(self, layer: Layer) -> int:
-        return onnx.TensorProto.INT64 if layer.integer else self.real
+        return self.integer if layer.integer else self.real
+
+    def is_exact(self, position: int) -> bool:
+        """Whether the layer takes that operand as integers. Otherwise it is given real numbers."""
+        layer, op = self.layer, getattr(self.layer, "op", None)
+        roles = [*layer.arguments()[0], *[""] * len(layer.operands)]
+        named = roles[position] in ("lengths", "indices")
+        named |= op is not None and op.input_names(position + 1)[-1] in (op.integer_inputs or ())
+        return layer.operands[position].integer and (layer.integer or named)
+
+    def number(self, value: float) -> str:
+        """A constant of the layer's type."""
+        return self.constant(int(value) if self.layer.integer else float(value))
+
+    def test(self, x: Any) -> str:
+        return self.Cast(x, to=onnx.TensorProto.BOOL)
+
+    def truth(self, condition: str) -> str:
+        """As 1 or 0, of the layer's type."""
+        return self.Cast(condition, to=self.type_of(self.layer))
 
     def weight(self, own: str) -> str | None:
         """One of the layer's weights, stored once however many layers share it. None if it has none such."""
@@ -83,15 +102,30 @@ class Builder:
     def size(self, x: str, axis: int) -> str:
         return self.Shape(x, start=axis, end=axis + 1)
 
+    def shape_with(self, x: str, axis: int, sizes: Any) -> str:
+        """That of ``x``, with other ``sizes`` in place of one axis."""
+        return self.Concat(self.Shape(x, end=axis), sizes, self.Shape(x, start=axis + 1), axis=0)
+
+    def sized(self, dims: Sequence[int | None], x: str, layer: Layer) -> str:
+        """``dims`` as a tensor. Each None is the next free dim of ``layer``, whose output is ``x``."""
+        free = (axis for axis, size in enumerate(layer.dims, 1) if size is None)
+        return self.Concat(*[self.size(x, next(free)) if n is None else [n] for n in dims], axis=0)
+
+    def positions(self, x: str, axis: int) -> str:
+        return self.Range(0, self.Squeeze(self.size(x, axis)), 1)
+
+    @property
+    def batch(self) -> str:
+        """A tensor whose first axis is the batch."""
+        return self.tensors[self.inputs[0]]
+
     def for_each_sample(self, value: Any, dims: Any) -> str:
         """``value`` broadcast to (N, *dims)."""
-        batch = self.size(self.tensors[self.inputs[0]], 0)
-        return self.Expand(value, self.Concat(batch, np.array(dims, int), axis=0))
+        return self.Expand(value, self.Concat(self.size(self.batch, 0), np.array(dims, int), axis=0))
 
     def within(self, lengths: str, x: str) -> str:
         """(N, T): which steps of the batch-first sequences ``x`` are not padding."""
-        steps = self.Range(0, self.Squeeze(self.size(x, 1)), 1)
-        return self.Less(steps, self.Unsqueeze(lengths, [1]))
+        return self.Less(self.positions(x, 1), self.Unsqueeze(lengths, [1]))
 
 
 def pruned(nodes: Sequence[onnx.NodeProto], used: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:

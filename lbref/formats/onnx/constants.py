@@ -1,13 +1,12 @@
-"""Operators on values that are known when the model is read: weights, and the arithmetic of shapes.
+"""Operators on values that are known when the model is read: weights, masks, and the arithmetic of shapes.
 
-Exporters compute shapes in the graph, as in ``x.view(x.size(0), -1)``. A size that is not known yet is a
-``Size`` in an array of objects, which NumPy slices and joins like any other.
+A size that is not known yet is a ``Size`` in an array of objects, which NumPy slices and joins as usual.
 """
 
-import enum
-import operator
+import functools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -19,19 +18,11 @@ from ...ops.base import require
 from ..contents import MAX_VALUES, supported
 from .origins import Origin
 from .parameters import is_tracked, track
-
-NOT_ON_TENSORS = "it is supported only on constants and shapes"
-#: The operators that only move entries, each of which takes its id along.
-MOVES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Concat", "Gather"}
+from .sizes import Size, computed, free, is_whole, unknown
 
 
-class Size(enum.Enum):
-    BATCH = "the batch size"
-    FREE = "the size of a free axis"
-    DERIVED = "something computed from those"
-
-    def __repr__(self) -> str:
-        return self.name.lower()
+class NotConstant(NotImplementedError):
+    """The result's shape depends on a ``Size``, so it takes layers."""
 
 
 def fold(node: Any) -> Array:
@@ -44,56 +35,42 @@ def fold(node: Any) -> Array:
         return parameters.register(Origin(node.proto.output[0], trained, initializer=False), y)
     if node.operator in ("Cast", "CastLike") and is_tracked(given[0]):
         return track(y, given[0]["id"])
-    return track(y, parameters.derived_id(given))
+    return y if is_tracked(y) else track(y, parameters.derived_id(given))
 
 
 def settled(value: Any) -> Array:
     """As an array of numbers, if no ``Size`` is left in it."""
     value = np.asarray(value)
-    return np.array(value.tolist(), None if value.size else int) if value.dtype == object else value
+    if value.dtype != object or free(value.flat):
+        return value
+    return np.array(value.tolist(), None if value.size else int).reshape(value.shape)
 
 
-def _unknown(x: Array) -> Array:
-    """Which entries are a ``Size``."""
-    if x.dtype != object:
-        return np.zeros(x.shape, bool)
-    return np.array([isinstance(entry, Size) for entry in x.flat], bool).reshape(x.shape)
+def _objects(x: Array) -> Array:
+    """Unlike ``astype``, this lets each number keep its dtype."""
+    return np.array(list(x.flat), object).reshape(x.shape)
 
 
-def _numbers(x: Array) -> Array:
-    """With 1 in place of each ``Size``."""
-    if x.dtype != object:
-        return x
-    unknown = _unknown(x)
-    known = settled(x[~unknown])
-    numbers = np.ones(x.shape, known.dtype)
-    numbers[~unknown] = known
-    return numbers
-
-
-def _with_sizes(numbers: Any, unknown: Array, sizes: Any) -> Array:
-    if not unknown.any():
-        return numbers
-    entries = np.array(list(np.ravel(numbers)), object).reshape(np.shape(numbers))  # they keep their dtype
-    return np.where(unknown, sizes, entries)
+def numbers(*values: Any) -> Any:
+    if any(free(np.ravel(value)) for value in values if np.asarray(value).dtype == object):
+        raise NotConstant("it depends on a free size")
+    return values[0]
 
 
 def bounded(shape: Any) -> tuple[int, ...]:
     """A few bytes can ask for any amount of memory."""
-    supported(
-        not any(isinstance(size, Size) for size in shape), f"it cannot make a constant of shape {shape}"
-    )
-    require(prod(map(int, shape)) <= MAX_VALUES, f"a constant of shape {tuple(shape)} is too large")
+    require(prod(map(int, numbers(shape))) <= MAX_VALUES, f"a constant of shape {tuple(shape)} is too large")
     return tuple(shape)
 
 
 def slices(node: Any) -> list[tuple[int, slice]]:
-    starts, ends = node.setting("starts", 1), node.setting("ends", 2)
+    starts, ends = node.setting("starts", 1, sizes=True), node.setting("ends", 2, sizes=True)
     axes, steps = node.setting("axes", 3, range(len(starts))), node.setting("steps", 4, [1] * len(starts))
     return list(zip(axes, map(slice, starts, ends, steps), strict=True))
 
 
-def _slice(node: Any, x: Array, *_: Any) -> Array:
+def _slice(node: Any, x: Array, *bounds: Any) -> Array:
+    numbers(None, *[bound for bound in bounds if bound is not None])
     index = [slice(None)] * x.ndim
     for axis, part in slices(node):
         index[axis] = part
@@ -109,76 +86,175 @@ def _constant(node: Any) -> Any:
 
 def _reshape(node: Any, x: Array, shape: Array) -> Array:
     copies = not node.attribute("allowzero", 0)
-    return x.reshape([x.shape[i] if copies and size == 0 else size for i, size in enumerate(shape)])
+    return x.reshape([x.shape[i] if copies and size == 0 else size for i, size in enumerate(numbers(shape))])
+
+
+def _flatten(node: Any, x: Array) -> Array:
+    axis = node.attribute("axis", 1)
+    return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
 
 
 def _cast(node: Any, x: Array, like: Array | None = None) -> Array:
     node.ignore("saturate", "round_mode")  # they concern 8-bit floats
-    to = helper.tensor_dtype_to_np_dtype(node.attribute("to")) if like is None else _numbers(like).dtype
+    to = helper.tensor_dtype_to_np_dtype(node.attribute("to")) if like is None else numbers(like).dtype
     halves = "float16" in to.name
     supported(halves or re.fullmatch(r"bool|u?int(8|\d\d)|float\d\d", to.name), f"it casts to {to.name}")
-    y = _numbers(x).astype(to)
-    exact = to.kind in "iuf" and to.itemsize >= 4  # a size is still that size
-    return _with_sizes(y.astype(np.float32) if halves else y, _unknown(x), x if exact else Size.DERIVED)
+
+    def cast(x: Any) -> Any:
+        if not isinstance(x, Size):
+            return np.asarray(x).astype(to).astype(np.float32 if halves else to)[()]
+        exact = to.itemsize >= 4 and (to.kind == "f" or is_whole(x))
+        return replace(x if exact else unknown(to.name, x), real=to.kind == "f")
+
+    return _each(cast, x) if x.dtype == object else cast(x)
+
+
+def _each(function: Callable[..., Any], *inputs: Array) -> Array:
+    spread = np.broadcast_arrays(*inputs)
+    return np.array([function(*entries) for entries in zip(*[x.flat for x in spread])], object).reshape(
+        spread[0].shape
+    )
 
 
 def _concat(node: Any, *parts: Array) -> Array:
     bounded([sum(part.size for part in parts)])
     if any(part.dtype == object for part in parts):
-        parts = tuple(np.array(list(x.flat), object).reshape(x.shape) for x in node.inputs)
+        parts = tuple(map(_objects, node.inputs))
     return np.concatenate(parts, node.attribute("axis"))
 
 
 def _gather(node: Any, x: Array, indices: Array) -> Array:
     axis = node.attribute("axis", 0)
-    bounded([x.size // max(x.shape[axis], 1), indices.size])
+    bounded([x.size // max(x.shape[axis], 1), numbers(indices).size])
     return x.take(indices, axis)
+
+
+def _gather_elements(node: Any, x: Array, indices: Array) -> Array:
+    places = list(np.indices(numbers(indices).shape, sparse=True))
+    places[node.attribute("axis", 0)] = indices
+    return x[tuple(places)]
+
+
+def _gather_nd(node: Any, x: Array, indices: Array) -> Array:
+    node.choice("batch_dims", 0)
+    bounded([*numbers(indices).shape[:-1], *x.shape[indices.shape[-1] :]])
+    return x[tuple(np.moveaxis(indices, -1, 0))]
+
+
+def _scatter_nd(node: Any, x: Array, indices: Array, updates: Array) -> Array:
+    node.choice("reduction", "none")
+    y = numbers(x, indices, updates).copy()
+    y[tuple(np.moveaxis(indices, -1, 0))] = updates
+    return y
+
+
+def _expand(node: Any, x: Array, shape: Array) -> Array:
+    return np.broadcast_to(x, bounded(np.broadcast_shapes(x.shape, bounded(shape))))
+
+
+def _tile(node: Any, x: Array, repeats: Array) -> Array:
+    bounded([x.size, *repeats])
+    return np.tile(x, repeats)
+
+
+def _range(node: Any, start: Array, limit: Array, delta: Array) -> Array:
+    require(numbers(delta, start, limit), "its step is 0")
+    bounded([(float(limit) - float(start)) / float(delta)])
+    return np.arange(start, limit, delta, start.dtype)
+
+
+def _trilu(node: Any, x: Array, k: Any = None) -> Array:
+    return (np.triu if node.attribute("upper", 1) else np.tril)(numbers(x, k), 0 if k is None else k.item())
+
+
+def _product(node: Any, x: Array, *_: Any) -> Array:
+    axes = node.setting("axes", 1) or (() if node.attribute("noop_with_empty_axes", 0) else range(x.ndim))
+    node.ignore("noop_with_empty_axes")
+    return x.prod(tuple(axes), keepdims=bool(node.attribute("keepdims", 1)))
 
 
 def _divide(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b  # integers round towards zero
 
 
-def _entrywise(function: Callable[..., Any]) -> Callable[..., Any]:
-    def folded(node: Any, *inputs: Array) -> Any:
-        bounded(np.broadcast_shapes(*[x.shape for x in inputs]))
-        numbers = list(map(_numbers, inputs))
-        y, unknown = function(*numbers), np.any(np.broadcast_arrays(*map(_unknown, inputs)), axis=0)
-        if function is np.equal:  # exporters look for a -1 among sizes, and no size is negative
-            unknown &= (numbers[0] != -1) & (numbers[1] != -1)
-        return _with_sizes(y, unknown, Size.DERIVED)
+def _entrywise(node: Any, *inputs: Array) -> Any:
+    bounded(np.broadcast_shapes(*[x.shape for x in inputs]))
+    function = np.fmod if node.operator == "Mod" and node.attribute("fmod", 0) else ENTRYWISE[node.operator]
+    if all(x.dtype != object for x in inputs):
+        return function(*inputs)
+    return _each(
+        lambda *x: computed(node.operator, *x) if free(x) else function(*map(np.asarray, x))[()], *inputs
+    )
 
-    return folded
+
+def _clip(node: Any, x: Array, *_: Any) -> Array:
+    low, high = (node.setting(name, i, sizes=True) for i, name in enumerate(("min", "max"), 1))
+    return np.clip(numbers(x, low, high), low, high).astype(x.dtype)
 
 
 def _where(node: Any, condition: Array, a: Array, b: Array) -> Array:
-    supported(condition.dtype == bool, "its condition depends on the size of a free axis")
     bounded(np.broadcast_shapes(condition.shape, a.shape, b.shape))
-    return np.where(condition, a, b)
+    if condition.dtype == bool:
+        return np.where(condition, a, b)
+    return _each(lambda c, a, b: computed("Where", c, a, b) if free([c]) else a if c else b, condition, a, b)
 
 
-#: Each takes the node and its inputs' values.
-FOLDS: dict[str, Callable[..., Any]] = {
-    "Constant": _constant,
+ENTRYWISE: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": _divide,
+    "Mod": np.mod,
+    "Pow": lambda a, b: np.float_power(a, b).astype(a.dtype),
+    "Max": lambda *x: functools.reduce(np.maximum, x),
+    "Min": lambda *x: functools.reduce(np.minimum, x),
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+}
+#: The operators that only move entries, each of which takes its id along.
+MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, x: x,
-    "Cast": _cast,
-    "CastLike": _cast,
     "Reshape": _reshape,
+    "Flatten": _flatten,
     "Squeeze": lambda node, x, *_: x.squeeze(node.setting("axes", 1) and tuple(node.setting("axes", 1))),
     "Unsqueeze": lambda node, x, *_: np.expand_dims(x, node.setting("axes", 1)),
     "Transpose": lambda node, x: x.transpose(node.attribute("perm")),
     "Slice": _slice,
     "Concat": _concat,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
+    "Expand": _expand,
+    "Tile": _tile,
+}
+#: Each takes the node and its inputs' values. Any other operator on constants becomes layers.
+FOLDS: dict[str, Callable[..., Any]] = {
+    **MOVES,
+    **dict.fromkeys(ENTRYWISE, _entrywise),
+    "Constant": _constant,
+    "ConstantOfShape": lambda node, shape: _expand(node, node.fill_value(), shape),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
     "Where": _where,
-    "Add": _entrywise(operator.add),
-    "Sub": _entrywise(operator.sub),
-    "Mul": _entrywise(operator.mul),
-    "Div": _entrywise(_divide),
-    "Neg": _entrywise(operator.neg),
-    "Floor": _entrywise(np.floor),
-    "Sqrt": _entrywise(np.sqrt),
-    "Equal": _entrywise(np.equal),
-    "Less": _entrywise(np.less),
-    "And": _entrywise(np.logical_and),
+    "Range": _range,
+    "Trilu": _trilu,
+    "ReduceProd": _product,
 }

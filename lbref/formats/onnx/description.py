@@ -9,6 +9,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ...layers import Network, Part, ancestry
@@ -27,11 +28,13 @@ def describe(
     layers = [layer for layer in ancestry(network.outputs) if not isinstance(layer, Part)]
     if not all(type(layer) in LAYERS.values() for layer in layers):
         return False
-    records = [layer_record(network, layer, {}) | {"parallel_strategy": None} for layer in layers]
+    arrays: dict[str, Any] = {}
+    records = [layer_record(network, layer, arrays) | {"parallel_strategy": None} for layer in layers]
     note = {
         "layers": [x | {"dtype": x["dtype"] if x["dtype"] == "int64" else None} for x in records],
         "weights": {key: [name, network.weights[key].trainable] for key, name in stored.items()},
         "frozen": sorted(frozen),
+        "arrays": {key: [x.dtype.name, x.shape, x.ravel().tolist()] for key, x in arrays.items()},
     }
     text = json.dumps(note)
     model.metadata_props.add(key=KEY, value=text)
@@ -58,7 +61,10 @@ def described(
         for record in note["layers"]:
             if record["name"] in input_dims:
                 record["settings"]["dims"] = list(input_dims[record["name"]])
-        made = rebuild_layers(note["layers"], weights, Decoder({}, ()))
+        arrays = {
+            key: np.array(x, kind).reshape(shape) for key, (kind, shape, x) in note.get("arrays", {}).items()
+        }
+        made = rebuild_layers(note["layers"], weights, Decoder(arrays, ()))
         return Contents(Network([made[y.name] for y in model.graph.output], dtype=dtype), note["frozen"])
 
 

@@ -1,6 +1,6 @@
 """One ONNX node, as the functions that turn it into layers see it."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,14 @@ from ...ops import Array
 from ...ops.base import require
 from ..contents import supported
 from ..disk import inside
+from .lifting import beside, lifted
 from .parameters import Parameters, is_tracked, plain
-from .views import FIX_DIMS, View
+from .sizes import FIX_DIMS
+from .views import View, holds_truth
+
+
+class Unreadable(NotImplementedError):
+    """An operator, attribute or output that is not supported, whatever the node's inputs are."""
 
 
 @dataclass
@@ -32,6 +38,15 @@ class Scope:
     batch: int | None = None
     #: By tensor: an array if it is known already, and otherwise a ``View``.
     values: MutableMapping[str, Any] = field(default_factory=dict)
+    #: For each constant that a node computed, a function that computes it with layers. See ``lifted``.
+    recipes: MutableMapping[str, Callable[[bool], View]] = field(default_factory=dict)
+    #: The tensors after which the layers that hold constants are named.
+    names: dict[Layer, str] = field(default_factory=dict)
+    #: Whether an input holds integers that are unsigned or of less than 32 bits, whose sums wrap round.
+    narrow: bool = False
+
+    def views(self) -> Iterator[View]:
+        return (x for x in self.values.values() if isinstance(x, View))
 
     def initializer(self, tensor: onnx.TensorProto) -> Array:
         return self.parameters.register(self.parameters.exporter.origin(tensor.name), self.array(tensor))
@@ -55,8 +70,10 @@ class Scope:
 class Node:
     """It notes which attributes were looked at, so that none can be ignored by accident."""
 
-    def __init__(self, proto: onnx.NodeProto, scope: Scope) -> None:
+    def __init__(self, proto: onnx.NodeProto, scope: Scope, likely: bool = False) -> None:
         self.proto, self.scope, self.operator = proto, scope, proto.op_type
+        #: Whether it computes a constant that looks as if it had been learned.
+        self.likely = likely
         for name in filter(None, proto.input):
             require(name in scope.values, f"nothing before it gives its input {name!r}")
         self.inputs: list[Any] = [plain(scope.values[name]) if name else None for name in proto.input]
@@ -78,7 +95,8 @@ class Node:
     def choice(self, name: str, *allowed: Any) -> Any:
         """An attribute with one of the ``allowed`` values, of which the first is ONNX's default."""
         value = self.attribute(name, allowed[0])
-        supported(value in allowed, f"attribute {name}={value!r} is not supported")
+        if value not in allowed:
+            raise Unreadable(f"attribute {name}={value!r} is not supported")
         return value
 
     def ignore(self, *names: str) -> None:
@@ -103,10 +121,29 @@ class Node:
         return self.attribute(name, default) if value is None else value.tolist()
 
     def view(self, position: int = 0) -> View:
-        supported(
-            isinstance(self.input(position), View), f"its input {position} must depend on the graph's inputs"
-        )
-        return self.inputs[position]
+        """An input as a layer, even if it is a constant."""
+        require(self.input(position) is not None, f"it lacks its input {position}")
+        return self.inputs[position] if isinstance(self.inputs[position], View) else lifted(self, position)
+
+    def views(self, *positions: int) -> list[View]:
+        """Inputs, by default all, whose last axes correspond. See ``beside``."""
+        given = {i: self.inputs[i] for i in positions or range(len(self.inputs))}
+        batched = [i for i, x in given.items() if isinstance(x, View) and x.batch_axis is not None]
+        if not batched:
+            return list(map(self.view, given))
+        lead = given[batched[0]]
+        place = lead.batch_axis - lead.ndim, lead.share, lead.outer
+        return [x if i in batched else beside(self, i, *place) for i, x in given.items()]
+
+    def per_sample(self, position: int, axis: int) -> View:
+        """An input that has the batch along an axis, as a constant does where the batch size is fixed."""
+        x = self.inputs[position]
+        x = x if isinstance(x, View) else beside(self, position, axis - x.ndim)
+        return x.batched(axis) if x.batch_axis is None and x.shape[axis] == 1 else x
+
+    def is_boolean(self, position: int) -> bool:
+        x = self.inputs[position]
+        return x.dtype == bool if isinstance(x, np.ndarray) else x.integer or holds_truth(x.layer)
 
     def real(self, batch_axis: int = 0) -> Layer:
         """The first input, which must hold real numbers and have its batch axis there."""
@@ -114,6 +151,17 @@ class Node:
             not self.view().integer, "its input holds integers (int or uint), not floating-point numbers"
         )
         return self.view().expect(batch_axis)
+
+    def fill_value(self) -> Array:
+        return self.attribute("value", np.zeros((), np.float32)).reshape(())
+
+    def learned(self, given: Array) -> bool:
+        """A guess, for where the file does not say. What is subtracted or divided by prepares the data."""
+        if self.scope.parameters.exporter.torchscript:  # its initializers are all from the state dict
+            usual = self.operator not in ("Sub", "Div")
+        else:
+            usual = self.operator in ("Add", "Sum", "Mul", "Expand", "Tile")
+        return self.operator == "PRelu" or (given.size > 1 and (usual or self.likely))
 
     def tracked(self, position: int, name: str) -> Any:
         """A ``constant`` of real numbers, from which weights can be made. See ``parameters``."""
@@ -142,11 +190,11 @@ class Node:
         switched = self.scope.exported_for_training or self.scope.parameters.exporter.follows_the_mode(
             self.proto
         )
-        supported(
-            not on or switched,
-            "it is in training mode in inference too, but predict would turn that off. "
-            "If it should be off there, give exported_for_training=True",
-        )
+        if on and not switched:
+            raise Unreadable(
+                "it is in training mode in inference too, but predict would turn that off. "
+                "If it should be off there, give exported_for_training=True"
+            )
 
 
 def label(node: onnx.NodeProto) -> str:

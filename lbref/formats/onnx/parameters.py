@@ -16,7 +16,7 @@ from ...layers import Weight
 from ...ops import Array
 from ...ops.base import require
 from ..contents import weight_of
-from .origins import Exporter, Origin
+from .origins import NUMBER, Exporter, Origin
 
 CHOOSE = "Give trainable=[...] with the initializers to train, or trainable=[] to train none"
 
@@ -109,7 +109,8 @@ class Parameters:
             elif origin.trained is not None or likely is None:
                 verdicts.add(origin.trained is not False)
             else:
-                guess = likely and origin.initializer and not computed and not _is_mask(given["value"])
+                guess = likely and origin.initializer and (self.exporter.torchscript or not computed)
+                guess = guess and (computed or not _is_mask(given["value"]))
                 verdicts.add(guess)
                 if self.exporter.torchscript:
                     self.guesses[origin.name] = guess
@@ -117,13 +118,31 @@ class Parameters:
         self.refuse_if(any(verdicts) and computed, given, "is trained through arithmetic on constants")
         return any(verdicts)
 
+    def tied(self, given: Array) -> Array:
+        """The entries' ids, of which some become equal if an exporter has looked a table up and dropped it.
+
+        That leaves the table's rows, many times over, along one axis. Equal ones were one and the same.
+        """
+        ids, origins = given["id"], self.origins_of(given)
+        if len(origins) > 1 or not origins[0].folded or given.ndim < 2 or not np.ptp(given["value"]):
+            return ids
+        choices = [ids]
+        for axis in range(given.ndim):
+            rows = np.moveaxis(given, axis, -1).reshape(-1, given.shape[axis])
+            _, first, places = np.unique(rows["value"], return_index=True, return_inverse=True, axis=0)
+            shape = np.moveaxis(ids, axis, -1).shape
+            choices.append(np.moveaxis(rows["id"][first[places.ravel()]].reshape(shape), -1, axis))
+        best = min(choices, key=lambda choice: len(np.unique(choice)))
+        return best if 2 * len(np.unique(best)) <= ids.size else ids
+
     def refuse_if(self, condition: bool, given: Array, why: str) -> None:
         if condition:
             raise NotImplementedError(self._complaint(given, why))
 
     def _complaint(self, given: Array, why: str) -> str:
         name = next((x.name for x in self.origins_of(given) if x.trained is not False), "")
-        return f"the weight {name!r} {why}, so training would differ from the source's. {CHOOSE}"
+        unfolded = ", or export with optimize=False" * bool(self.exporter.kinds.keys() - {NUMBER})
+        return f"the weight {name!r} {why}, so training would differ from the source's. {CHOOSE}{unfolded}"
 
     def weight(
         self, key: str, given: Array, trained: bool, arguments: frozenset[str], beside: Weight | None
@@ -199,6 +218,6 @@ def _marked(ids: Array, span: tuple[int, int]) -> Array:
 
 
 def _is_mask(values: Array) -> bool:
-    """Zeros, beside ones to multiply by or beside huge negative numbers to add."""
+    """Zeros, beside ones to multiply by or beside large negative numbers to add."""
     others = values[values != 0]
-    return 0 < others.size < values.size and bool((others == 1).all() or (others <= -1e4).all())
+    return 0 < others.size < values.size and bool((others == 1).all() or (others <= -100).all())

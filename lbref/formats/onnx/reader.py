@@ -1,12 +1,17 @@
 """An ONNX model as layers: its inputs, their batch axes, its outputs and the layers' names."""
 
 import itertools
+import operator
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import helper
 
@@ -17,11 +22,12 @@ from ..contents import MAX_SIZE, Contents, Names, reading, supported
 from ..disk import PathLike, read_at_most
 from .builder import pruned
 from .description import described
-from .evaluation import evaluate, require_known
+from .evaluation import Refusal, refusals
 from .node import Scope
 from .origins import Exporter
 from .parameters import Parameters, plain
-from .views import BatchAxisError, Rows, View
+from .sizes import BATCH, Pinned, symbol
+from .views import BatchAxisError, View, dims_of
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
@@ -36,6 +42,9 @@ def read(
     model, folder = (
         (source, None) if isinstance(source, onnx.ModelProto) else (_parse(source), Path(source).parent)
     )
+    if model.functions:
+        with reading("its functions"):
+            model = onnx.inliner.inline_local_functions(model)
     graph, input_dims, batch_axes = model.graph, input_dims or {}, batch_axes or {}
     parameters = Parameters(Exporter(model), [trainable] if isinstance(trainable, str) else trainable)
     constants = Scope(_opset(model), folder, parameters, exported_for_training)
@@ -51,25 +60,51 @@ def read(
     if not batch_axes and (contents := described(model, constants, input_dims, dtype)):
         return contents
     nodes, used = pruned(graph.node, {output.name for output in graph.output})
-    require_known(nodes)
     nodes = _load_constants(graph, nodes, constants)
-    errors = []
+
+    def attempt(batch: int | None, axes: dict[str, int], pinned: dict[str, int], thorough: bool) -> Any:
+        """The scope after the nodes, and what they refused: everything if ``thorough``, or else the first."""
+        scope = replace(constants, batch=batch, values=dict(constants.values), recipes={}, names={})
+        parameters.uses, free = [], (f"free{number}" for number in itertools.count(1))
+        sizes = (pinned.get(name) or symbol(name) for name in free)
+        refused = [x for name in inputs for x in _input(scope, inputs[name], axes[name], input_dims, sizes)]
+        for refusal in refusals(nodes, used, scope):
+            error = refusal.error
+            if isinstance(error, Pinned) and re.fullmatch(r"free\d+", error.name) and error.value > 0:
+                return attempt(batch, axes, pinned | {error.name: error.value}, thorough)
+            refused.append(refusal)
+            if not thorough:
+                break
+        return scope, refused or _unfit_outputs(graph, scope.values)
+
+    failures = []
     for batch, axes in _batch_guesses(inputs, nodes, batch_axes):
-        scope, parameters.uses = replace(constants, batch=batch, values=dict(constants.values)), []
-        for name, declared in inputs.items():
-            scope.values[name] = _input(declared, axes[name], input_dims.get(name))
-        try:
-            evaluate(nodes, used, scope)
+        scope, refused = attempt(batch, axes, {}, thorough=False)
+        if not refused:
             outputs = _outputs(graph, scope.values)
-        except (ValueError, NotImplementedError) as error:
-            if isinstance(error, BatchAxisError):
-                error.args = (f"{error}. The inputs were taken to have batch_axes={axes}",)
-            errors.append(((len(scope.values), not isinstance(error, BatchAxisError)), error))
-        else:
-            _name(outputs, scope.values)
+            _name(outputs, scope)
             parameters.warn_of_guesses()
             return Contents(Network(outputs, dtype=dtype))
-    raise max(errors, key=lambda attempt: attempt[0])[1]  # that of the guess that got furthest
+        failures.append(((len(scope.values), not isinstance(refused[0].error, BatchAxisError)), batch, axes))
+    _, batch, axes = max(failures, key=lambda failure: failure[0])  # the guess that got furthest
+    raise _summary(attempt(batch, axes, {}, thorough=True)[1], axes)
+
+
+def _summary(refused: list[Refusal], axes: Mapping[str, int]) -> Exception:
+    """One error for all that is unsupported, in which the nodes that have the same reason share a line."""
+    if not isinstance(refused[0].error, NotImplementedError):
+        return refused[0].error
+    parts = defaultdict(list)
+    for part, error in refused:
+        if isinstance(error, NotImplementedError):
+            parts[str(error).removeprefix(f"{part}: ")].append(part)
+    lines = [
+        f"{part}{f' and {len(more)} more' if more else ''}: {why}" for why, (part, *more) in parts.items()
+    ]
+    text = "\n- ".join([f"{len(lines)} things are not supported:", *lines]) if lines[1:] else lines[0]
+    if any(isinstance(error, BatchAxisError) for _, error in refused):
+        text += f"\nThe inputs were taken to have batch_axes={dict(axes)}"
+    return NotImplementedError(text)
 
 
 def _load_constants(
@@ -138,25 +173,43 @@ def _batch_guesses(
     supported(agreed, f"the inputs {shapes} have no batch axis in common: weights must be initializers")
 
 
-def _input(declared: onnx.ValueInfoProto, batch_axis: int, dims: Any) -> View:
-    with reading(f"input {declared.name!r}"):
+def _input(
+    scope: Scope,
+    declared: onnx.ValueInfoProto,
+    batch_axis: int,
+    given: Mapping[str, Any],
+    free: Iterator[Any],
+) -> Iterator[Refusal]:
+    """Put an input into ``scope``. Each free axis gets a size of its own, since files misname them."""
+    with reading(part := f"input {declared.name!r}"):
         dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
-        supported(dtype.kind in "fiu", f"its type {dtype} is not supported")
+        if not re.fullmatch(r"bool|u?int(8|\d\d)|float\d\d", dtype.name):
+            yield Refusal(part, NotImplementedError(f"its type {dtype} is not supported"))
+            dtype = np.dtype(float)
+        scope.narrow |= dtype.kind == "u" or dtype.name in ("int8", "int16")
         own = [size for axis, size in enumerate(_sizes(declared)) if axis != batch_axis]
-        dims = own if dims is None else list(dims)
+        dims = own if given.get(declared.name) is None else list(given[declared.name])
         require(len(dims) == len(own), f"input_dims must give {len(own)} dims, without the batch, got {dims}")
-        require(all((size or 0) <= MAX_SIZE for size in dims), f"its dims {dims} are too large")
-        return View(layers.Input(dims, dtype, batch_axis, name=declared.name), batch_axis)
+        sizes = [next(free) if size is None else operator.index(size) for size in dims]
+        require(all((size or 0) <= MAX_SIZE for size in dims_of(sizes)), f"its dims {sizes} are too large")
+        layer = layers.Input(dims_of(sizes), dtype, batch_axis, name=declared.name)
+        scope.values[declared.name] = View(layer, (*sizes[:batch_axis], BATCH, *sizes[batch_axis:]))
+
+
+def _unfit_outputs(graph: onnx.GraphProto, values: Mapping[str, Any]) -> list[Refusal]:
+    refused = []
+    for output in graph.output:
+        require(output.name in values, f"no node gives the output {output.name!r}")
+        if BATCH not in (shape := values[output.name].shape):
+            why = f"its shape {shape} has no axis for just the samples"
+            refused.append(Refusal(f"output {output.name!r}", BatchAxisError(why)))
+    return refused
 
 
 def _outputs(graph: onnx.GraphProto, values: Mapping[str, Any]) -> list[Layer]:
     outputs = []
     for name in dict.fromkeys(output.name for output in graph.output):
-        require(name in values, f"no node gives the output {name!r}")
-        if isinstance(values[name], Rows):
-            raise values[name].error
-        supported(isinstance(values[name], View), f"the output {name!r} is not computed for each sample")
-        layer, batch_axis = values[name]
+        layer, batch_axis = values[name].layer, values[name].batch_axis
         if layer.name != name:
             if batch_axis or layer.name or layer.parts or isinstance(layer, layers.Part):
                 layer = layers.Identity(layer, batch_axis)
@@ -165,12 +218,12 @@ def _outputs(graph: onnx.GraphProto, values: Mapping[str, Any]) -> list[Layer]:
     return outputs
 
 
-def _name(outputs: list[Layer], values: Mapping[str, Any]) -> None:
+def _name(outputs: list[Layer], scope: Scope) -> None:
     """A layer is named after the first tensor that it holds. The model numbers the others."""
     alive = dict.fromkeys(layers.ancestry(outputs))
     names = Names(layer.name for layer in alive if layer.name)
-    for tensor, value in values.items():
-        layer: Any = value.layer if isinstance(value, View) and tensor else None
+    held = [(x.layer, tensor) for tensor, x in scope.values.items() if isinstance(x, View) and tensor]
+    for layer, tensor in *scope.names.items(), *held:
         if layer in alive and not layer.name and not isinstance(layer, layers.Part | layers.Recurrent):
             layer.name = names.fresh(tensor)
     for stack in filter(lambda layer: layer.parts, alive):  # a tensor may have a final state's name already

@@ -1,18 +1,39 @@
-"""An ONNX tensor, seen as a layer's output. Layers keep the batch first; ONNX has it anywhere."""
+"""An ONNX tensor, seen as a layer's output.
 
-from collections.abc import Sequence
+A layer computes each sample apart, with the batch first. ONNX has the batch on any axis, on none, or merged
+with time, heads or windows. As long as each entry belongs to one sample, a layer can hold the tensor:
+
+    ONNX's shape                       the layer's dims
+    (t, batch, 8)                      (t, 8)
+    (t, 2 * batch, 4)                  (t, 2, 4)
+    (t * batch, 8), with outer = t     (t, 8)
+    (t, t), the same for all samples   (t, t)
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ... import layers
+from ... import layers, ops
 from ...layers import Layer
-from ...ops import Array
 from ...ops.base import require
-from ..contents import supported
-from .constants import Size
-from .parameters import plain
+from ..contents import MAX_SIZE, supported
+from .moves import cut, reshape, transpose
+from .sizes import (
+    BATCH,
+    FIX_DIMS,
+    Size,
+    agreed,
+    free,
+    has_batch,
+    quotient,
+    substituted,
+    symbol,
+    unknown,
+    unknowns,
+)
 
-FIX_DIMS = "give input_dims= to fix the free axes"
 TO_THE_END = 2**31 - 1  # exporters write the largest integer, of 32 or of 64 bits
 
 
@@ -21,159 +42,312 @@ class BatchAxisError(NotImplementedError):
 
 
 class View(NamedTuple):
-    """The tensor whose axes are the layer's dims, with the batch put in at ``batch_axis``."""
-
     layer: Layer
-    batch_axis: int = 0
-
-    @property
-    def shape(self) -> list[Any]:
-        sizes: list[Any] = [Size.FREE if size is None else size for size in self.layer.dims]
-        return [*sizes[: self.batch_axis], Size.BATCH, *sizes[self.batch_axis :]]
+    #: Integers and ``Size``s, of which at most one is a multiple of ``BATCH``.
+    shape: tuple[Any, ...]
+    #: That axis is three in one, (outer, batch, inner), of which the last changes fastest.
+    outer: Any = 1
 
     @property
     def ndim(self) -> int:
-        return len(self.layer.dims) + 1
+        return len(self.shape)
 
     @property
     def integer(self) -> bool:
         return self.layer.integer
+
+    @property
+    def batch_axis(self) -> Any:
+        return next((axis for axis, size in enumerate(self.shape) if has_batch(size)), None)
+
+    @property
+    def share(self) -> Any:
+        """How many entries along the batch axis each sample has."""
+        return 1 if self.batch_axis is None else quotient(self.shape[self.batch_axis], BATCH)
+
+    @property
+    def sizes(self) -> list[Any]:
+        """The layer's dims, with a ``Size`` for each None."""
+        return _per_sample(self.shape)
 
     def axis(self, axis: int) -> int:
         require(-self.ndim <= axis < self.ndim, f"axis={axis} is not one of the input's {self.ndim}")
         return axis % self.ndim
 
     def dim(self, axis: int) -> int:
-        """Which of the layer's dims an axis of the tensor is."""
+        """Which of the layer's dims an axis of the tensor is. To work along the batch axis mixes samples."""
         if self.axis(axis) == self.batch_axis:
-            raise BatchAxisError(f"axis={axis} is the batch axis")
-        return self.axis(axis) - (self.axis(axis) > self.batch_axis)
+            raise BatchAxisError(f"axis={axis} is the batch axis, so it would mix samples")
+        return len(_per_sample(self.shape[: self.axis(axis)]))
 
     def expect(self, batch_axis: int) -> Layer:
-        if self.batch_axis != batch_axis:
-            raise BatchAxisError(f"it needs the batch on axis {batch_axis}, but gets shape {self.shape}")
+        if self.batch_axis != batch_axis or self.share != 1:
+            raise BatchAxisError(f"it needs the samples along axis {batch_axis}, but gets shape {self.shape}")
         return self.layer
 
-    def holding(self, layer: Layer) -> "View":
-        return View(layer, self.batch_axis)
+    def holding(self, layer: Layer, changed: Mapping[int, Any] | None = None) -> "View":
+        """Another layer with the same axes. ``changed`` has, by axis, the sizes of free ones that are new."""
+        shape = list(self.shape)
+        for axis in set(range(self.ndim)) - {self.batch_axis}:
+            shape[axis] = layer.dims[self.dim(axis)] or (changed or {}).get(axis, shape[axis])
+        return View(layer, tuple(shape), self.outer)
 
-    def transposed(self, order: Sequence[int]) -> "View":
-        require(sorted(order) == list(range(self.ndim)), f"perm={order} must reorder {self.ndim} axes")
-        axes = [self.dim(axis) for axis in order if axis != self.batch_axis]
-        return View(transpose(self.layer, axes), list(order).index(self.batch_axis))
+    @property
+    def own(self) -> "View":
+        """The tensor as it would be for a batch of one sample, without a batch axis."""
+        return self.reshaped([self.share if has_batch(size) else size for size in self.shape])
 
-    def sliced(self, axis: int, start: int, stop: int) -> "View":
-        size = self.shape[self.axis(axis)]
-        if isinstance(size, int):
-            start, stop, _ = slice(start, stop).indices(size)
-        end = None if stop == size or stop >= TO_THE_END else stop
-        whole = start == 0 and end is None
-        return self if whole else self.holding(layers.Slice(self.layer, self.dim(axis), start, end))
+    def batched(self, axis: int | None, outer: Any = 1) -> "View":
+        """The inverse of ``own``."""
+        return self.reshaped([n * BATCH if i == axis else n for i, n in enumerate(self.shape)], outer)
 
-    def reshaped(self, shape: Sequence[Any]) -> "View":
-        """With a ``shape`` of fixed sizes, one ``Size.BATCH``, and perhaps one free axis."""
-        dims = [None if isinstance(size, Size) else size for size in shape if size is not Size.BATCH]
-        return View(reshape(self.layer, dims), list(shape).index(Size.BATCH))
+    def reshaped(self, shape: Sequence[Any], outer: Any = None, known: Iterable["View"] = ()) -> "View":
+        """Free sizes that are not this view's own, in their order, are read off one that is ``known``."""
+        sizes, like = _per_sample(shape), None
+        supported(0 not in sizes, f"a tensor of shape {tuple(shape)} is empty")
+        if free(sizes) != free(self.sizes) and free(sizes):
+            if not free(self.sizes):
+                agreed(prod(sizes), prod(self.sizes))
+            if len(free(sizes)) > 1 or _fixed(self.sizes) % _fixed(sizes):
+                like = shaped_like(free(sizes), itertools.chain([self], known))
+        outer = 1 if not any(map(has_batch, shape)) else self.outer if outer is None else outer
+        return View(reshape(self.layer, dims_of(sizes), like), tuple(shape), outer)
 
     def widened(self, ndim: int) -> "View":
         """With axes of size 1 in front, as broadcasting adds them."""
-        return self.reshaped([1] * (ndim - self.ndim) + self.shape)
+        return self.reshaped([*[1] * (ndim - self.ndim), *self.shape])
 
-    def broadcast(self, shape: Sequence[Any], batch: int | None = None) -> "View":
-        """Repeated along its axes of size 1, as far as ``shape`` is longer there. See ``Scope.batch``."""
-        view = self.widened(len(shape))
-        for axis, size in enumerate(shape, view.ndim - len(shape)):
-            if axis == view.batch_axis and size not in (1, batch, Size.BATCH):
-                raise BatchAxisError(f"it broadcasts the batch axis of shape {view.shape} to {list(shape)}")
-            if view.shape[axis] == 1 and size != 1:
-                if size is Size.BATCH:
-                    raise BatchAxisError(f"shapes {view.shape} and {shape} have the batch on different axes")
-                supported(isinstance(size, int), f"it broadcasts along a free axis: {FIX_DIMS}")
-                supported(size <= 4096, f"it makes {size} copies, and the limit is 4096")
-                view = view.holding(layers.Concatenation([view.layer] * size, axis=view.dim(axis)))
-        return view
+    def unsqueezed(self, axis: int) -> "View":
+        axis = range(self.ndim + 1)[axis]
+        return self.reshaped([*self.shape[:axis], 1, *self.shape[axis:]])
 
+    def squeezed(self, *axes: int) -> "View":
+        for axis in axes:
+            agreed(self.sizes[self.dim(axis)], 1)
+        return self.reshaped([n for axis, n in enumerate(self.shape) if axis not in map(self.axis, axes)])
 
-class Rows(NamedTuple):
-    """A matrix whose rows are the last axis of ``view``, as a dense layer on a sequence is exported.
+    def transposed(self, order: Sequence[int]) -> "View":
+        require(sorted(order) == list(range(self.ndim)), f"perm={order} must reorder {self.ndim} axes")
+        dims = [len(_per_sample(self.shape[:axis])) for axis in order if self.shape[axis] != BATCH]
+        return View(transpose(self.layer, dims), tuple(self.shape[axis] for axis in order), self.outer)
 
-    That merges the batch with other axes, so anything that does not work row by row raises ``error``.
-    """
+    def moved(self, source: int, target: int) -> "View":
+        order = list(range(self.ndim))
+        order.insert(self.axis(target), order.pop(source))
+        return self.transposed(order)
 
-    view: View
-    error: BatchAxisError
+    def sliced(self, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> "View":
+        """As in Python, with integer bounds."""
+        size = self.shape[self.axis(axis)]
+        if isinstance(size, int):
+            kept = range(size)[start:stop:step]
+            supported(kept, f"it slices nothing out of shape {self.shape}")
+            start, stop = kept.start, None if kept.stop in (-1, size) else kept.stop
+        start, stop = (None if x is None or abs(x) >= TO_THE_END else x for x in (start, stop))
+        if not start and stop is None and step == 1:
+            return self
+        count = unknown("Slice", size, start, stop, step)
+        if step == 1 and (start or 0) >= 0 >= (stop or 0):
+            count = size - (start or 0) + (stop or 0)
+        return self.holding(cut(self.layer, self.dim(axis), start, stop, step), {self.axis(axis): count})
 
-    @property
-    def shape(self) -> list[Any]:
-        return [Size.DERIVED, self.view.shape[-1]]
-
-
-class Repeated(NamedTuple):
-    """One integer for each sample, the same for all, such as the lengths of sequences without padding."""
-
-    value: int
-
-
-def reshape(layer: Layer, dims: Sequence[int | None]) -> Layer:
-    """Reshapes in a row become one, or none, so that a stack of recurrent nodes is a plain chain again."""
-    if layer.dims == tuple(dims):
-        return layer
-    supported(list(dims).count(None) < 2, f"it reshapes a tensor with several free axes: {FIX_DIMS}")
-    source = unshaped(layer)
-    return source if source.dims == tuple(dims) else layers.Reshape(source, dims)
-
-
-def unshaped(layer: Layer) -> Layer:
-    return layer.operands[0] if isinstance(layer, layers.Reshape) else layer
-
-
-def transpose(layer: Layer, axes: Sequence[int]) -> Layer:
-    if isinstance(layer, layers.Transpose):
-        layer, axes = layer.operands[0], [layer.op.axes[axis] for axis in axes]
-    return layer if list(axes) == sorted(axes) else layers.Transpose(layer, axes)
+    def broadcast(self, shape: Sequence[Any], known: Iterable["View"] = ()) -> "View":
+        """Repeated along its axes of size 1, as far as ``shape`` is longer there."""
+        x = self.widened(len(shape))
+        shape = broadcast_shape(x.shape, shape)
+        supported(0 not in shape, f"a tensor of shape {shape} is empty")
+        y = View(x.layer, shape, x.outer)
+        x = x.batched(y.batch_axis) if x.batch_axis is None and y.share == 1 else x
+        if x.shape == shape:
+            return x
+        require(all(n <= MAX_SIZE for n in y.sizes if not free([n])), f"shape {shape} is too large")
+        like = shaped_like(free(y.sizes), itertools.chain([x], known)) if free(y.sizes) else None
+        return y._replace(layer=layers.Tessellate(x.layer, dims_of(y.sizes), like))
 
 
-def per_sample(given: Array, ndim: int, batch_axis: int, scope: Any) -> Array:
-    """One sample's share of a tracked constant. An exporter that fixes the batch size repeats it for each."""
-    given = given.reshape((1,) * (ndim - given.ndim) + given.shape)
-    if given.shape[batch_axis] not in (1, scope.batch):
-        raise BatchAxisError(f"it broadcasts the batch axis to a constant of shape {given.shape}")
-    first = given.take([0], batch_axis)
-    if given.size > first.size:
-        declared = any(x.trained and not x.folded for x in scope.parameters.origins_of(given))
-        if (plain(given) != plain(first)).any() or (declared and (given["id"] != first["id"]).any()):
-            raise BatchAxisError("it has a constant that differs from sample to sample: make that an input")
-    return first.squeeze(batch_axis)
+def _per_sample(shape: Sequence[Any]) -> list[Any]:
+    sizes = [quotient(size, BATCH) if has_batch(size) else size for size in shape if size != BATCH]
+    if None in sizes or any(map(has_batch, sizes)) or sum(map(has_batch, shape)) > 1:
+        raise BatchAxisError(f"shape {tuple(shape)} does not keep the samples apart")
+    return sizes
 
 
-def with_batch(node: Any, given: Array, batch_axis: int, likely: bool = False) -> View:
-    """A tracked constant that has a batch axis, as a layer. It is ``likely`` to have been learned, or not."""
-    sample = per_sample(given, given.ndim, batch_axis, node.scope)
-    likely |= node.scope.parameters.exporter.torchscript  # its initializers are all from the state dict
-    values, trained = plain(sample), node.trains(sample, likely)
-    if not trained and (values == values.flat[0]).all():
-        return View(layers.Constant(values.flat[0], sample.shape), batch_axis)
-    weights = {"values": node.weight("values", sample, trained)}
-    return View(layers.WeightsLayer(sample.shape, weights=weights), batch_axis)
+def _fixed(sizes: Sequence[Any]) -> int:
+    return prod(size for size in sizes if not isinstance(size, Size))
 
 
-def resolve(source: list[Any], target: list[Any], batch: int | None) -> list[Any]:
-    """Where the batch and the free axis land when shape ``source`` is reshaped to ``target``.
+def dims_of(sizes: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(None if isinstance(size, Size) else size for size in sizes)
 
-    ``batch`` is the batch size, if the graph fixes it. Sizes that are not known take part as large primes.
-    """
-    batch, free = batch or 1_000_003, 1_000_033
-    stand_ins = {Size.BATCH: batch, Size.FREE: free, Size.DERIVED: -1}
-    old, new = ([stand_ins.get(size, size) for size in shape] for shape in (source, target))
-    supported(new.count(-1) < 2, f"it reshapes to {target}: {FIX_DIMS}")
-    require(min(new, default=1) >= -1 and 0 not in new, f"it cannot reshape to {target}")
-    new = [prod(old) // -prod(new) if size == -1 else size for size in new]
-    position = source.index(Size.BATCH)
-    # Samples stay apart only if an axis of the batch's size has as many entries before it as it had.
-    places = [i for i, size in enumerate(new) if size == batch and prod(new[:i]) == prod(old[:position])]
-    if not places or prod(new) != prod(old):
-        raise BatchAxisError(f"shape {target} does not keep the samples of shape {source} apart")
-    if Size.BATCH in target and target.index(Size.BATCH) in places:
-        position = target.index(Size.BATCH)
-    place = min(places, key=lambda i: abs(i - position))
-    return [Size.BATCH if i == place else size if size % free else Size.FREE for i, size in enumerate(new)]
+
+def holds_truth(layer: Layer) -> bool:
+    """Whether it is a comparison or a logical function, at most moved about."""
+    while isinstance(layer, layers.Reshape | layers.Transpose | layers.Slice | layers.Tessellate):
+        layer = layer.operands[0]
+    return type(getattr(layer, "op", None)).__module__ == ops.Equal.__module__ and not isinstance(
+        layer, layers.Select
+    )
+
+
+def number(value: Any) -> View:
+    return View(layers.Constant(value, (), integer=isinstance(value, int)), ())
+
+
+def positions(count: Any, known: Iterable[View]) -> View:
+    """0, 1, ..., ``count`` - 1. A free count is read off a tensor that has an axis of about that size."""
+    if not isinstance(count, Size):
+        supported(count > 0, "it makes an empty tensor")
+        require(count <= MAX_SIZE, f"an axis of size {count} is too large")
+        return View(layers.Positions(layers.Constant(0, count)), (count,))
+    if count == BATCH:
+        return View(layers.MiniBatchIndex(), (BATCH,))
+    axes = [(x, dim, count - size) for x in known for dim, size in enumerate(x.sizes) if free([size])]
+    near = [axis for axis in axes if not free(axis[2:])]
+    supported(near, f"it needs the size {count}, which no tensor has: {FIX_DIMS}")
+    x, dim, more = min(near, key=lambda axis: abs(axis[2]))
+    require(abs(more) <= MAX_SIZE, f"an axis of size {count} is too large")
+    layer: Layer = layers.Positions(x.layer, dim)
+    return View(layers.Positions(layers.Pad(layer, [(0, more)])) if more else layer, (count,))
+
+
+def size_as_tensor(size: Any, known: Iterable[View]) -> View:
+    known = list(known)
+    if not isinstance(size, Size):
+        return number(size)
+    if size == BATCH:
+        return View(layers.Cast(layers.MiniBatchSize(), "int64"), ())
+    if size == symbol(unknowns(size)[0]) or any(size in x.sizes for x in known):
+        return View(layers.Reduction(positions(size, known).layer, "max") + 1, ())
+    return View(substituted(size, {x: size_as_tensor(symbol(x), known).layer for x in unknowns(size)}), ())
+
+
+def shaped_like(sizes: list[Size], known: Iterable[View]) -> Layer:
+    """A layer whose first free dims have these sizes. Only its dims are read, so it costs nothing."""
+    known = list(known)
+    for x in known:
+        if free(x.sizes)[: len(sizes)] == sizes:
+            return x.layer
+    lines = (positions(size, known) for size in sizes)
+    first, *rest = (reshape(x.layer, [None] + [1] * (len(sizes) - i)) for i, x in enumerate(lines, 1))
+    return sum(rest, first)
+
+
+def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
+    shape = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        size, *others = [size for size in sizes if size != 1] or [1]
+        for other in others:
+            if has_batch(size) != has_batch(other):
+                raise BatchAxisError(f"it broadcasts the batch axis, in shapes {', '.join(map(str, shapes))}")
+            size = (
+                agreed(*[quotient(x, BATCH) for x in (size, other)]) * BATCH
+                if has_batch(size)
+                else agreed(size, other)
+            )
+        shape.append(size)
+    _per_sample(shape[::-1])
+    return tuple(shape[::-1])
+
+
+def aligned(*views: View) -> list[View]:
+    """With the same axes, so that their layers have the same dims but for those of size 1."""
+    wide = [x.widened(max(x.ndim for x in views)) for x in views]
+    lead = next((x for x in wide if x.batch_axis is not None), None)
+    if lead is None:
+        return wide
+    for x in wide:
+        places = (
+            (x.batch_axis, x.share == 1, dims_of([x.outer])),
+            (lead.batch_axis, lead.share == 1, dims_of([lead.outer])),
+        )
+        if (x.shape[lead.batch_axis] != 1 and places[0] != places[1]) or x.batch_axis not in (
+            None,
+            lead.batch_axis,
+        ):
+            shapes = " and ".join(str(x.shape) for x in views)
+            raise BatchAxisError(
+                f"shapes {shapes} have the batch in different places, or it broadcasts the batch"
+            )
+    return [x.batched(lead.batch_axis) if x.batch_axis is None and lead.share == 1 else x for x in wide]
+
+
+def entrywise(make: Any, *operands: Any) -> View:
+    """The layer that ``make`` builds from views and numbers, which broadcast as in ONNX."""
+    views = aligned(*[x if isinstance(x, View) else number(x) for x in operands])
+    shape, outer = (
+        broadcast_shape(*[x.shape for x in views]),
+        next((x.outer for x in views if x.outer != 1), 1),
+    )
+    dims = dims_of(_per_sample(shape))
+    # Layers broadcast too, so what widening added to the others can go again.
+    parents = [
+        x.layer
+        if x.layer.dims == dims and x.shape == y.shape
+        else reshape(x.layer, list(itertools.dropwhile(lambda n: n == 1, x.layer.dims)))
+        for x, y in zip(views, [x if isinstance(x, View) else number(x) for x in operands])
+    ]
+    return View(reshape(make(*parents), dims), shape, outer)
+
+
+def joined(views: Sequence[View], axis: int) -> View:
+    """Along an axis. One that has no batch axis joins every sample."""
+    first, *rest = views = aligned(*views)
+    dim, total = first.dim(axis), sum(x.shape[axis] for x in views)
+    for x in rest:
+        for other, (a, b) in enumerate(zip(first.sizes, x.sizes)):
+            other == dim or agreed(a, b)
+    layer = layers.Concatenation([x.layer for x in views], axis=dim) if rest else first.layer
+    return first.holding(layer, {first.axis(axis): total})
+
+
+def regrouped(x: View, target: Sequence[Any], batch: int | None, known: Iterable[View]) -> View:
+    """ONNX's Reshape: it finds the axis in which the batch lands. ``batch`` is its size, if that is fixed."""
+    count = batch or BATCH
+    old, new = ([substituted(size, {"batch": count}) for size in shape] for shape in (x.shape, target))
+    require(new.count(-1) < 2 and all(free([n]) or n >= -1 for n in new), f"it cannot reshape to {target}")
+    supported(0 not in new, f"a tensor of shape {target} is empty")
+    apart = BatchAxisError(f"shape {list(target)} does not keep the samples of shape {x.shape} apart")
+    # A graph may take a length from one tensor for another's, as from the mask's for the tokens'.
+    lost, found = (
+        [n for n in unknowns(*a) if n not in (*unknowns(*b), "batch")] for a, b in ((old, new), (new, old))
+    )
+    same = dict(zip(lost, map(symbol, found))) if len(lost) == len(found) else {}
+    total, rest = substituted(prod(old), same), prod(size for size in new if size != -1)
+    if -1 in new:
+        batches = BATCH if has_batch(total) and not has_batch(rest) else 1
+        missing = quotient(total, rest) or batches * unknown("Div", quotient(total, batches), rest)
+        if not free([quotient(total, batches), rest]) and not quotient(total, rest):
+            raise (
+                apart if x.batch_axis is not None else ValueError(f"it cannot reshape {x.shape} to {target}")
+            )
+        new[new.index(-1)] = missing
+    elif has_batch(total) != has_batch(rest):
+        raise apart
+    elif not (lost and found):
+        try:
+            agreed(*[substituted(size, {"batch": 1}) for size in (total, rest)])
+        except ValueError:
+            raise (
+                apart if x.batch_axis is not None else ValueError(f"it cannot reshape {x.shape} to {target}")
+            ) from None
+    outer = 1
+    if x.batch_axis is not None:
+        before, places = substituted(prod(old[: x.batch_axis]) * x.outer, same), []
+        for axis, size in enumerate(new):
+            # The samples stay apart if as many entries as before come between one and the next.
+            if (ahead := quotient(before, prod(new[:axis]))) and (inner := quotient(size, ahead * count)):
+                # With a fixed batch of 1, several axes fit. All are right, so take the likeliest.
+                unlikely = (
+                    ahead * inner != 1,
+                    target[axis] != BATCH,
+                    axis == len(new) - 1 and ahead * inner != 1,
+                    ahead != 1,
+                )
+                places.append((*unlikely, abs(axis - x.batch_axis), axis, ahead, ahead * inner * BATCH))
+        if not places:
+            raise apart
+        *_, axis, outer, new[axis] = min(places, key=lambda place: place[:6])
+    y = x.reshaped(new, outer, known)
+    if same and -1 in target:  # the guess is checked when the model runs
+        y = y._replace(layer=reshape(x.layer, y.layer.dims, shaped_like(free(y.sizes), known)))
+    return y

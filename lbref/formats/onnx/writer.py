@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ... import ops
-from ...layers import Apply, Input, Layer, Network, Part, Recurrent, ancestry
+from ...layers import Apply, Input, Layer, Network, Part, ancestry
 from ...layers.graph import blame
 from ...ops import Array
 from ...ops.base import as_tuple, require
@@ -76,16 +76,9 @@ def _nodes(add: Builder) -> tuple[str, ...]:
     supported(known, f"ONNX has no operator for {type(op if isinstance(layer, Apply) else layer).__name__}")
     parents = [parent and add.tensors[parent] for parent in layer.operands]
     for position, parent in enumerate(layer.operands):
-        if parent and parent.integer and not _takes_integers(layer, position):
+        if parent and parent.integer and not add.is_exact(position):
             parents[position] = add.Cast(parents[position], to=add.real)
     return as_tuple(writer(add, *parents))
-
-
-def _takes_integers(layer: Layer, position: int) -> bool:
-    op = getattr(layer, "op", None)
-    if op is None:
-        return layer.integer or (isinstance(layer, Recurrent) and position == 2)  # the lengths
-    return layer.integer or op.input_names(position + 1)[-1] in (op.integer_inputs or ())
 
 
 def _move_axis(add: Builder, x: str, source: int, target: int) -> str:

@@ -4,9 +4,24 @@ A reader takes a ``Node`` and returns its outputs. A writer takes the ``Builder`
 and adds the layer's nodes, in inference mode. ONNX's axes count the batch; a layer's do not.
 """
 
-from . import activations, arithmetic, linear, losses, normalization, recurrent, resize, shapes, windows
+from . import (
+    arithmetic,
+    attention,
+    entrywise,
+    indexing,
+    linear,
+    losses,
+    normalization,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
 
-FAMILIES = activations, arithmetic, linear, losses, normalization, recurrent, resize, shapes, windows
+FAMILIES = arithmetic, attention, entrywise, indexing, linear, losses, normalization
+FAMILIES += random, recurrent, reductions, resampling, shapes, windows  # type: ignore[assignment]
 #: By ONNX's name for the operator.
 READERS = {name: reader for family in FAMILIES for name, reader in family.READERS.items()}
 #: By the class of the layer's one op, or else by the layer's own.

@@ -1,98 +1,146 @@
 """Matrix products."""
 
+from contextlib import suppress
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from .... import layers, ops
-from ....layers import Layer
 from ....ops import Array
 from ....ops.base import require
 from ...contents import supported
 from ..builder import Builder
+from ..lifting import beside, first_sample
+from ..moves import unshaped
 from ..node import Node
-from ..parameters import Rearranged
-from ..views import (
-    View,
-    per_sample,
-    reshape,
-    transpose,
-    unshaped,
-    with_batch,
-)
-from .arithmetic import combined
+from ..parameters import is_tracked
+from ..sizes import agreed
+from ..views import BatchAxisError, View, aligned, broadcast_shape, entrywise, regrouped
+from .attention import as_attention
 
 
 def read_gemm(node: Node) -> View:
-    x, matrix, addend = _left(node, node.choice("transA", 0, 1)), node.tracked(1, "B"), node.input(2)
-    require(matrix.ndim == 2, "it multiplies two matrices")
-    x = x.transposed([1, 0]) if node.attribute("transA", 0) else x
-    matrix = matrix if node.choice("transB", 0, 1) else matrix.T
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    if addend is None or not beta:
-        return _scaled(_affine_map(node, x, matrix), alpha)
-    if isinstance(addend, View):
-        return combined("Add", [_scaled(_affine_map(node, x, matrix), alpha), _scaled(addend, beta)])
-    bias = np.broadcast_to(per_sample(node.tracked(2, "C"), 2, 0, node.scope), len(matrix))
-    # The factors stay outside the weights, which would otherwise train at another rate.
-    return _scaled(_affine_map(node, _scaled(x, alpha / beta), matrix, bias), beta)
+    turn_a, turn_b = node.choice("transA", 0, 1), node.choice("transB", 0, 1)
+    require(node.inputs[1].ndim == 2, "its input B must be a matrix")
+    x, addend = _left(node, turn_a - 2), node.input(2) if beta else None
+    x = x.moved(-2, -1) if turn_a and x.ndim > 1 else x
+    y = None
+    if isinstance(node.inputs[1], np.ndarray) and is_tracked(
+        matrix := node.scope.values[node.proto.input[1]]
+    ):
+        matrix = matrix if turn_b else matrix.T
+        if (
+            isinstance(addend, np.ndarray)
+            and addend.shape[-1:] == matrix.shape[:1]
+            and addend.ndim <= x.ndim == 2
+        ):
+            bias = np.atleast_2d(node.tracked(2, "C"))
+            rows = [0] if len(bias) == 1 else first_sample(node, bias, 0)
+            # The factors stay outside the weights, which would otherwise train at another rate.
+            if y := _affine_map(node, _scaled(x, alpha / beta), matrix, bias[rows[0]]):
+                return _scaled(y, beta)
+        y = _affine_map(node, x, matrix)
+    y = _scaled(y or product(x, node.view(1).transposed([1, 0] if turn_b else [0, 1])), alpha)
+    if addend is None:
+        return y
+    node.inputs[0] = y
+    return entrywise(layers.Add, y, _scaled(node.views(0, 2)[1], beta))
 
 
 def read_matmul(node: Node) -> View:
-    a, b = node.inputs
-    supported(min(a.ndim, b.ndim) > 1, "its inputs must be matrices, or stacks of them")
-    if isinstance(a, View) and isinstance(b, View):
-        a, b = a.widened(b.ndim), b.widened(a.ndim)
-        a.dim(-1), a.dim(-2)  # refuses a product over the batch
-        return a.holding(layers.MatMul(a.layer, b.expect(a.batch_axis)))
-    position = int(not isinstance(b, View))
-    matrix = node.tracked(position, "AB"[position])
-    supported(matrix.ndim == 2, f"its constant must be a matrix, got shape {matrix.shape}")
-    if position:
-        return _affine_map(node, _left(node, 0), matrix.T)
-    swap = [*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]
-    return _affine_map(node, b.transposed(swap), matrix).transposed(swap)
+    a, b = (node.scope.values[name] for name in node.proto.input)
+    if is_tracked(b) and b.ndim == 2 and (y := _affine_map(node, _left(node, -2), b.T)):
+        return y
+    matrix_first = is_tracked(a) and a.ndim == 2 and isinstance(b, View) and b.ndim > 1
+    if matrix_first and (y := _affine_map(node, b.moved(-2, -1), a)):
+        return y.moved(-2, -1)
+    stacks = all(x.batch_axis in (None, *range(x.ndim - 2)) for x in (a, b) if isinstance(x, View))
+    return product(*(node.views() if stacks else [node.view(0), node.view(1)]))
 
 
-def _left(node: Node, batch_axis: int) -> View:
+def product(a: View, b: View) -> View:
+    if b.ndim == 1:
+        return product(a, b.unsqueezed(1)).squeezed(-1)
+    if a.ndim == 1:
+        return product(a.unsqueezed(0), b).squeezed(-2)
+    supported(not a.integer, "its inputs hold integers")
+    agreed(a.sizes[a.dim(-1)], b.sizes[b.dim(-2)])
+    shape = *broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    for x, other, axis in (a, b, -2), (b, a, -1):
+        if x.batch_axis == x.axis(axis):  # each sample is some of the rows, or of the columns
+            if other.batch_axis is not None:
+                raise BatchAxisError(f"shapes {a.shape} and {b.shape} multiply the samples with each other")
+            return product(a.own, b.own).batched(len(shape) + axis, x.outer)
+    a, b = aligned(a, b)
+    layer = as_attention(a.layer, b.layer) or layers.MatMul(a.layer, b.layer)
+    return View(layer, shape, a.outer if b.batch_axis is None else b.outer)
+
+
+def read_einsum(node: Node) -> View:
+    """Of one tensor or two, as a matrix product: (shared, left, summed) times (shared, summed, right)."""
+    given, arrow, result = node.attribute("equation").replace(" ", "").partition("->")
+    terms, views = given.split(","), list(map(node.view, range(len(node.inputs))))
+    width = max(x.ndim - len(term) + 3 if "..." in term else 0 for x, term in zip(views, terms, strict=True))
+    result = (
+        result if arrow else "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    )
+    # Digits stand for the axes of an ellipsis.
+    terms = [
+        t.replace("...", "0123456789"[width - (x.ndim - len(t) + 3) : width]) for x, t in zip(views, terms)
+    ]
+    result = result.replace("...", "0123456789"[:width])
+    plain = len(terms) < 3 and all(len(set(term)) == len(term) for term in terms)
+    supported(plain, "its equation has a diagonal, or more than two operands")
+    shared = [c for c in result if all(c in term for term in terms)]
+    summed = [c for c in terms[0] if c not in result and c in "".join(terms[1:])]
+    factors, sizes, own = [], {}, []
+    for x, term in zip(views, terms):
+        own.append([c for c in term if c in result and c not in shared])
+        kept = [*shared, *own[-1], *summed]
+        x = x.transposed([term.index(c) for c in (*kept, *[c for c in term if c not in kept])])
+        if rest := range(len(kept), x.ndim):
+            x = x.holding(layers.Reduction(x.layer, "sum", list(map(x.dim, rest)), True)).squeezed(*rest)
+        sizes |= dict(zip(own[-1], x.shape[len(shared) :]))
+        groups = x.shape[len(shared) : x.ndim - len(summed)], x.shape[x.ndim - len(summed) :]
+        factors.append(regrouped(x, [*x.shape[: len(shared)], *map(prod, groups)], None, views))
+    y = product(factors[0], factors[1].moved(-1, -2)) if factors[1:] else factors[0]
+    order = [*shared, *sizes]
+    return regrouped(y, [*y.shape[:-2], *sizes.values()], None, views).transposed(
+        list(map(order.index, result))
+    )
+
+
+def _left(node: Node, axis: int) -> View:
     """With the batch size fixed, the first state of an unrolled recurrent cell is a constant."""
-    if isinstance(node.inputs[0], np.ndarray):
-        supported(node.inputs[0].ndim == 2, "its input A must depend on the graph's inputs, or be a matrix")
-        return with_batch(node, node.tracked(0, "A"), batch_axis)
-    return node.view().holding(node.real(node.view().batch_axis))
+    x = node.inputs[0]
+    if isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[axis] == node.scope.batch:
+        with suppress(BatchAxisError):
+            return beside(node, 0, axis)
+    return node.view()
 
 
 def _scaled(x: View, factor: float) -> View:
     return x if factor == 1 else x.holding(layers.Scale(x.layer, factor))
 
 
-def _affine_map(node: Node, view: View, matrix: Array, bias: Array | None = None) -> View:
-    """Along the last axis."""
-    view.dim(-1)  # refuses a product over the batch
-    x, (outputs, inputs) = view.layer, matrix.shape
-    require(x.dims[-1] == inputs, f"a matrix for {inputs} inputs does not fit dims {x.dims}")
-    others: Any = x.dims[:-1]
-    rows = reshape(x, (None if None in others else prod(others), inputs)) if others else unshaped(x)
-    kind = layers.ChannelwiseFullyConnected if others else layers.FullyConnected
+def _affine_map(node: Node, x: View, matrix: Array, bias: Array | None = None) -> View | None:
+    """Along the last axis. None if no layer can hold these weights, as when they are computed from others."""
+    outputs, inputs = matrix.shape
+    agreed(x.sizes[x.dim(-1)], inputs)
     try:
-        weights = node.weights(matrix=matrix)
-    except Rearranged as tie:
-        # Another layer holds this matrix in another shape, as in an autoencoder with tied weights.
-        held = layers.WeightsLayer(tie.weight.shape, weights={"values": tie.weight})
-        right = (
-            reshape(held, (inputs, outputs))
-            if tie.transposed
-            else transpose(reshape(held, matrix.shape), (1, 0))
+        weights = node.weights(matrix=matrix, bias=bias)
+    except NotImplementedError:
+        return None
+    others, shape = x.sizes[:-1], (*x.shape[:-1], outputs)
+    if not others:
+        return View(
+            layers.FullyConnected(unshaped(x.layer), outputs, bias is not None, weights=weights), shape
         )
-        y: Layer = layers.MatMul(x, right)
-        for values in node.weights(bias=bias).values():
-            y = layers.Add(y, layers.WeightsLayer(outputs, weights={"values": values}))
-        return view.holding(y)
-    if bias is not None:
-        weights["bias"] = node.weight("bias", bias, node.trains(bias), beside=weights["matrix"])
-    y = kind(rows, outputs, bias is not None, weights=weights)
-    return view.holding(reshape(y, (*others, outputs)))
+    rows = x.reshaped([prod(others), inputs])
+    y = layers.ChannelwiseFullyConnected(rows.layer, outputs, bias is not None, weights=weights)
+    return rows.holding(y).reshaped(shape, x.outer, [x])
 
 
 def write_fully_connected(add: Builder, x: str) -> str:
@@ -116,10 +164,9 @@ def write_matmul(add: Builder, a: str, b: str) -> str:
     return add.Squeeze(y, [-2] * row + [-1] * column) if row or column else y
 
 
-READERS: dict[str, Any] = {"Gemm": read_gemm, "MatMul": read_matmul}
+READERS: dict[str, Any] = {"Gemm": read_gemm, "MatMul": read_matmul, "Einsum": read_einsum}
 WRITERS: dict[type, Any] = {
     ops.FullyConnected: write_fully_connected,
     ops.ChannelwiseFullyConnected: write_channelwise_fully_connected,
     ops.MatMul: write_matmul,
-    ops.Embedding: lambda add, x: add.Gather(add.weight("embeddings"), x),
 }

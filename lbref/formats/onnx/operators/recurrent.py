@@ -1,6 +1,6 @@
 """GRU, LSTM and RNN. Each layer of a stack is written time-major, since runtimes refuse ``layout=1``."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,15 +13,11 @@ from ....ops import Array
 from ....ops.base import require, require_shape
 from ...contents import supported
 from ..builder import Builder
-from ..constants import NOT_ON_TENSORS
+from ..moves import reshape
 from ..node import Node
 from ..parameters import plain, track
-from ..views import (
-    Repeated,
-    View,
-    reshape,
-    with_batch,
-)
+from ..sizes import BATCH
+from ..views import View
 
 ACTIVATIONS = {"GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"], "RNN": ["Tanh"]}
 
@@ -48,8 +44,10 @@ def read_recurrent(node: Node) -> list[View]:
         weights=_weights(node, suffixes, size),
         **settings,
     )
-    y = View(reshape(layer, (layer.dims[0], len(suffixes), size)), 2 * batch_axis)
-    return [y, *[View(part, batch_axis) for part in layer.parts.values()]]
+    steps, widths = node.view().shape[1 - batch_axis], (len(suffixes), size)
+    y = View(reshape(layer, (layer.dims[0], *widths)), (BATCH, steps, *widths))
+    results = [y, *[View(part, (BATCH, *widths)) for part in layer.parts.values()]]
+    return [x.moved(0, -2) for x in results] if batch_axis else results
 
 
 def _cell_settings(node: Node, directions: int) -> dict[str, Any]:
@@ -94,50 +92,25 @@ def _weights(node: Node, suffixes: tuple[str, ...], size: int) -> dict[str, Weig
 
 
 def _state(node: Node, position: int, batch_axis: int) -> Layer | None:
-    given = node.input(position)
-    if given is None:
+    if node.input(position) is None:
         return None
-    if isinstance(given, np.ndarray):
-        state = with_batch(node, node.tracked(position, "state"), batch_axis).layer
-    else:
-        state = node.view(position).expect(batch_axis)
-    return None if all(map(_keeps_zero, layers.ancestry([state]))) else state
+    state = node.per_sample(position, batch_axis).expect(batch_axis)
+    return None if _always(state, 0) else state
 
 
-def _keeps_zero(layer: Layer) -> bool:
-    moves = isinstance(layer, layers.Slice | layers.Reshape | layers.Concatenation)
-    return moves or (isinstance(layer, layers.Constant) and layer.value == 0)
+def _always(layer: Layer, value: Any) -> bool:
+    """Whether it is that constant, at most moved about."""
+    moves = layers.Slice | layers.Reshape | layers.Concatenation | layers.Tessellate | layers.Transpose
+    sources = [x for x in layers.ancestry([layer]) if not isinstance(x, moves)]
+    return all(isinstance(x, layers.Constant) and x.value == value for x in sources)
 
 
 def _lengths(node: Node, batch_axis: int) -> Layer | None:
-    given = node.input(4)
-    if isinstance(given, np.ndarray | Repeated):
-        whole = (np.asarray(given) == node.real(batch_axis).dims[0]).all()
-        supported(whole, "its input sequence_lens is a constant for each sample: make it an input")
+    if node.input(4) is None:
         return None
-    require(given is None or given.integer, "its input sequence_lens must hold integers")
-    return given and given.layer
-
-
-class Empty(NamedTuple):
-    """Which sequences are empty. Our export uses it to give them their initial state, as our layers do."""
-
-    lengths: Layer
-
-
-def read_equal(node: Node) -> Empty:
-    lengths = node.view()
-    supported(lengths.integer and lengths.layer.dims == (1,) and node.setting("B", 1) == 0, NOT_ON_TENSORS)
-    return Empty(reshape(lengths.layer, ()))
-
-
-def read_where(node: Node) -> View:
-    empty, final = node.inputs[0], node.view(2)
-    if isinstance(empty, Empty) and isinstance(final.layer, layers.Part):
-        _, hidden, lengths, cell = final.layer.operands[0].operands
-        if empty.lengths is lengths and _state(node, 1, 1) is (hidden, cell)[final.layer.index - 1]:
-            return final
-    raise NotImplementedError(NOT_ON_TENSORS)
+    lengths = node.per_sample(4, 0).expect(0)
+    require(lengths.integer, "its input sequence_lens must hold integers")
+    return None if _always(lengths, node.real(batch_axis).dims[0]) else lengths
 
 
 def write_stack(add: Builder, x: str, hidden: str | None, lengths: str | None, cell: str | None) -> list[str]:
@@ -239,5 +212,5 @@ def _step(add: Builder, matrix: Any, bias: Any, projection: str | None, masked: 
     return helper.make_graph(body, f"{add.name}/step", inputs, matrices(*outputs))
 
 
-READERS: dict[str, Any] = {**dict.fromkeys(ORDER, read_recurrent), "Equal": read_equal, "Where": read_where}
+READERS: dict[str, Any] = dict.fromkeys(ORDER, read_recurrent)
 WRITERS: dict[type, Any] = dict.fromkeys((GRU, LSTM, RNN), write_stack)

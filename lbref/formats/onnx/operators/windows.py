@@ -1,7 +1,6 @@
-"""Operators that slide a window, and reductions, whose window is a whole axis."""
+"""Operators that slide a window."""
 
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,8 @@ from ....ops.window import Window, slide
 from ...contents import supported
 from ..builder import Builder
 from ..node import Node
-from ..views import (
-    FIX_DIMS,
-    View,
-    reshape,
-)
+from ..sizes import FIX_DIMS, unknown
+from ..views import View
 
 FREE_SIZE = 5040  # stands in for a free axis, in settings that do not depend on it
 
@@ -49,8 +45,14 @@ def read_conv_transpose(node: Node) -> View:
 def _with_kernel(node: Node, kind: type[layers.Convolution], filters: int, **settings: Any) -> View:
     weights = node.weights(kernel=node.tracked(1, "W"), bias=node.tracked(2, "B"))
     groups = node.attribute("group", 1)
-    return View(
-        kind(node.real(), filters, groups=groups, has_bias="bias" in weights, weights=weights, **settings)
+    y = kind(node.real(), filters, groups=groups, has_bias="bias" in weights, weights=weights, **settings)
+    return _slid(node, y)
+
+
+def _slid(node: Node, y: Layer) -> View:
+    """A free axis has a size of its own afterwards."""
+    return node.view().holding(
+        y, {i: unknown("Window", node.proto.output[0].encode().hex(), i) for i in range(2, len(y.dims) + 1)}
     )
 
 
@@ -63,10 +65,10 @@ def read_pool(node: Node) -> View:
     ceil_mode = node.choice("ceil_mode", 0, 1) and _auto_pad(node) == "NOTSET"
     y = layers.Pooling(x, mode, **window, padding=_padding(node, x, window), ceil_mode=ceil_mode)
     if not disputed(y.op):
-        return View(y)
+        return _slid(node, y)
     supported(None not in x.dims[1:], f"attribute ceil_mode=1 with dilations needs fixed dims: {FIX_DIMS}")
     padding = [(axis.before, max(axis.after, axis.overhang)) for axis in y.op.window((1, *x.dims))]
-    return View(layers.Pooling(x, mode, **window, padding=padding))
+    return _slid(node, layers.Pooling(x, mode, **window, padding=padding))
 
 
 def disputed(op: Any) -> bool:
@@ -114,34 +116,10 @@ def _padding(node: Node, x: Layer, window: dict[str, Any]) -> Any:
 
 
 def read_global_pool(node: Node) -> View:
-    x = node.real()
-    return View(_reduced(x, range(1, len(x.dims)), "max" if "Max" in node.operator else "average"))
-
-
-def read_reduce(node: Node) -> View:
-    x, axes = node.view(), node.setting("axes", 1)
-    keep, nothing = node.attribute("keepdims", 1), node.attribute("noop_with_empty_axes", 0)
-    if not axes and nothing:
-        return x
-    axes = [x.axis(axis) for axis in axes or range(x.ndim)]
-    y = _reduced(
-        node.real(x.batch_axis), list(map(x.dim, axes)), "max" if "Max" in node.operator else "average"
-    )
-    if node.operator == "ReduceSum":
-        y = layers.Scale(y, prod(x.shape[axis] for axis in axes))
-    return x.holding(y).reshaped(
-        [1 if i in axes else n for i, n in enumerate(x.shape) if keep or i not in axes]
-    )
-
-
-def _reduced(x: Layer, dims: Any, mode: str) -> Layer:
-    """A window that covers the whole of those dims."""
-    kernel: list[Any] = [size if dim in dims else 1 for dim, size in enumerate(x.dims)]
-    supported(None not in kernel, f"it reduces over a free axis: {FIX_DIMS}")
-    if 0 not in dims:
-        return layers.Pooling(x, mode, tuple(kernel[1:]))
-    y = layers.Pooling(reshape(x, (1, *x.dims)), mode, tuple(kernel))  # pooling leaves the first dim alone
-    return reshape(y, y.dims[1:])
+    x, largest = node.real(), "Max" in node.operator
+    if None in x.dims[1:]:
+        return _slid(node, layers.Reduction(x, "max" if largest else "mean", range(1, len(x.dims)), True))
+    return _slid(node, layers.Pooling(x, "max" if largest else "average", x.dims[1:]))  # type: ignore[arg-type]
 
 
 def write_convolution(add: Builder, x: str) -> str:
@@ -203,6 +181,15 @@ def _padded_apart(add: Builder, operator: str, x: str, window: Window) -> str:
     return y if op.mode == "max" or uniform else add.Mul(y, window.size / op.divisor(window))
 
 
+def write_unpooling(add: Builder, x: str, original: str) -> str:
+    layer, dims = add.layer, add.layer.dims
+    window = slide(dims[1:], layer.kernel_size, layer.stride or layer.kernel_size, layer.padding, 1)
+    places = add.node("MaxPool", 2, original, **_settings(window))[1]  # they count through the whole batch
+    zeros = add.Expand(0.0, add.Reshape(add.Size(original), [1]))
+    y = add.ScatterElements(zeros, add.Reshape(places, [-1]), add.Reshape(x, [-1]), reduction="add")
+    return add.Reshape(y, [-1, *dims])
+
+
 def _shape(add: Builder) -> tuple[int, ...]:
     return (1, *fill(add.layer.operands[0].dims, FREE_SIZE))
 
@@ -227,10 +214,10 @@ READERS: dict[str, Any] = {
     "ConvTranspose": read_conv_transpose,
     **dict.fromkeys(("MaxPool", "AveragePool"), read_pool),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), read_global_pool),
-    **dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceSum"), read_reduce),
 }
 WRITERS: dict[type, Any] = {
     ops.Convolution: write_convolution,
     ops.Deconvolution: write_deconvolution,
     ops.Pooling: write_pooling,
+    layers.Unpooling: write_unpooling,
 }
