@@ -150,7 +150,8 @@ def bench(
         Strings, Argument(help="Names, suites, wildcards or all. By default, a few.")
     ] = None,
     vs: Annotated[
-        Strings, Option(help="reference (the default), numba, onednn, torch or onnxruntime. Repeatable.")
+        Strings,
+        Option(help="reference (the default), numba, onednn, torch, onnxruntime or openvino. Repeatable."),
     ] = None,
     backend: Annotated[str, Option(help="The backend to time.")] = "auto",
     threads: Annotated[int | None, Option(min=1, help="For each contender. By default, all cores.")] = None,

@@ -13,12 +13,13 @@ from ..backend import get_backend
 from ..ops.base import as_tuple, require, require_count
 from ..viz.progress import progress_bar
 from . import measures
+from .contenders import OWN_PEERS, RUNTIMES
 from .race import Settings, Track
 from .results import Results
 from .suites import MEASURES, QUICK
 from .workload import Workload
 
-PEERS = (*measures.OWN_PEERS, "torch", "onnxruntime")
+PEERS = (*OWN_PEERS, "torch", *RUNTIMES)
 
 
 def workload_names(only: str | Sequence[str] = "all") -> list[str]:
@@ -44,7 +45,7 @@ def run_bench(
     """Time lbref beside its peers, each in a process of its own.
 
     only: what ``workload_names`` takes, or {name: Workload} of your own. By default, a quick selection.
-    vs: any of "reference", "numba", "onednn", "torch" and "onnxruntime".
+    vs: any of "reference", "numba", "onednn", "torch", "onnxruntime" and "openvino".
     threads: for each contender; by default, as many as the backend would use.
     seconds: how long each contender is timed on each workload.
     compile: whether torch.compile is a peer too. It takes up to a minute or two for each network.
@@ -56,9 +57,11 @@ def run_bench(
         chosen = {name: partial(MEASURES[name]) for name in workload_names(only or quick)}
     peers = as_tuple(vs)
     require(set(peers) <= set(PEERS), f"vs must be among {PEERS}, got {peers}")
-    libraries = [peer for peer in peers if peer not in measures.OWN_PEERS]
+    libraries = [peer for peer in peers if peer not in OWN_PEERS]
     for library in libraries:
-        require(find_spec(library), f'{library} is not installed: pip install "lbref[peers]"')
+        # OpenVINO's dependencies include a package that reports its use.
+        what = "--no-deps openvino" if library == "openvino" else '"lbref[peers]"'
+        require(find_spec(library), f"{library} is not installed: pip install {what}")
     require(0 < seconds < 3600, f"seconds must be above 0 and below 3600, got {seconds}")
     made = get_backend(backend)
     usual = int(made.about().get("threads") or os.cpu_count() or 1)

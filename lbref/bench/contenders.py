@@ -2,10 +2,12 @@
 
 import copy
 import importlib
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from ..backend import Buffers, Kernel, Problem, Spec, get_backend
 from ..ops import Array
 from .worker import STATE
 from .workload import LEARN_RATE, MOMENTUM, Entry, Step, Workload
+
+#: The peers that are lbref on another backend.
+OWN_PEERS = ("reference", "numba", "onednn")
 
 
 def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
@@ -150,17 +155,43 @@ def pytorch_gpt(workload: Workload, way: str, **options: Any) -> Entry:
     return importlib.import_module(f"{__package__}.torch_gpt").entry(workload, way, **options)
 
 
-def onnxruntime(workload: Workload, threads: int) -> Entry:
+def onnxruntime(path: Path, batch: Mapping[str, Array], threads: int) -> Entry:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    with tempfile.TemporaryDirectory() as folder:
-        lb.export_onnx(workload.build().model(backend="reference"), path := Path(folder, "model.onnx"))
-        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
-    batch, names = workload.batch(), [output.name for output in session.get_outputs()]
+    options.add_free_dimension_override_by_name("batch", len(next(iter(batch.values()))))
+    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
     feed = {source.name: batch[source.name] for source in session.get_inputs()}
     return lambda: session.run(names, feed), dict(zip(names, session.run(names, feed)))
+
+
+def openvino(path: Path, batch: Mapping[str, Array], threads: int) -> Entry:
+    """For fixed shapes and in float32: by default it would take bfloat16 where the CPU has that."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing would report to Intel
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(path)
+    feed = {name: batch[name] for source in model.inputs for name in source.names & batch.keys()}
+    model.reshape({name: list(x.shape) for name, x in feed.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(
+        model, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings}
+    ).create_infer_request()
+    step = partial(request.infer, feed, share_inputs=True)
+    return step, {name: y for output, y in step().items() for name in output.names}
+
+
+#: The peers that run an ONNX file.
+RUNTIMES = {"onnxruntime": onnxruntime, "openvino": openvino}
+
+
+def through_onnx(runtime: str, workload: Workload, threads: int) -> Entry:
+    with tempfile.TemporaryDirectory() as folder:
+        lb.export_onnx(workload.build().model(backend="reference"), path := Path(folder, "model.onnx"))
+        return RUNTIMES[runtime](path, workload.batch(), threads)
 
 
 def matmul(size: int) -> Entry:

@@ -25,8 +25,6 @@ GPU_TARGETS = {"cnn/lenet5": 2, "gru/small": 2, "layers/characters": 2, "cnn/une
 GPU_TARGETS |= {"gpt/64": 2, "gpt/384": 1}
 #: "onednn" runs much the same library as PyTorch does, so it has these targets for a suite, and no others.
 ONEDNN_TARGETS = {"cnn": 1, "gru": 1.5}
-#: The peers that are lbref on another backend.
-OWN_PEERS = ("reference", "numba", "onednn")
 
 
 def cpu_info(field: str) -> str:
@@ -41,7 +39,7 @@ def peers(workload: Workload, settings: Settings) -> Iterator[tuple[str, Contend
     on_gpu = settings.backend == "cudnn"
     torch = partial(contenders.pytorch, workload, "cuda" if on_gpu else "cpu")
     images = workload.has_images()
-    for name in filter(settings.vs.__contains__, OWN_PEERS):
+    for name in filter(settings.vs.__contains__, contenders.OWN_PEERS):
         yield name, partial(contenders.lbref, workload, name)
     if "torch" in settings.vs:
         yield "torch", torch
@@ -53,8 +51,9 @@ def peers(workload: Workload, settings: Settings) -> Iterator[tuple[str, Contend
             yield "torch CUDA graph", partial(torch, graphs=True)
             if images:
                 yield "torch CUDA graph channels last", partial(torch, graphs=True, channels_last=True)
-    if "onnxruntime" in settings.vs and workload.task == "predict" and not (on_gpu or workload.precision):
-        yield "onnxruntime", partial(contenders.onnxruntime, workload, settings.threads)
+    if workload.task == "predict" and not (on_gpu or workload.precision):
+        for name in filter(settings.vs.__contains__, contenders.RUNTIMES):
+            yield name, partial(contenders.through_onnx, name, workload, settings.threads)
 
 
 def speed(workload: Workload, track: Track, name: str, backend: Any = None) -> list[Row]:

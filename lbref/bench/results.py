@@ -94,7 +94,7 @@ class Results:
             if (
                 row.ratio
                 and row.best_peer
-                and row.best_peer.startswith(("torch", "onnx", "reference", "numba", "onednn"))
+                and row.best_peer.startswith(("torch", "onnx", "openvino", "reference", "numba", "onednn"))
             ):
                 ratios.setdefault(f"{row.name.partition('/')[0]} vs {row.best_peer.split()[0]}", []).append(
                     row.ratio

@@ -1,11 +1,13 @@
 """Every named measurement, as "suite/name", with the ratio that lbref aims for."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 from .. import layers as L
 from .. import zoo
-from . import measures, networks
+from . import measures, networks, real_networks
+from .contenders import RUNTIMES
 from .measures import Measure
 from .networks import Build, convolutions, perceptron, scale_bias, tagger
 from .shared_machine import shared_machine
@@ -97,6 +99,22 @@ for batch in 1, 8:
         torch=1.1,
         onnxruntime=1.1,
     )
+
+for name in (
+    "efficientnet_b0",
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "convnext_tiny",
+    "densenet121",
+    "resnet50",
+):
+    MEASURES[f"real-train/{name}"] = partial(real_networks.speed, name, 8, "train", {"torch": 2})
+    for batch in 1, 8:
+        aims = dict.fromkeys(RUNTIMES, 1.25)
+        MEASURES[f"real-predict/{name}-{batch}"] = partial(real_networks.speed, name, batch, "predict", aims)
+for name, batch in product(("vit", "bert"), (1, 8)):
+    aims = dict.fromkeys(RUNTIMES, 1.1)
+    MEASURES[f"real-predict/{name}-{batch}"] = partial(real_networks.speed, name, batch, "predict", aims)
 
 for name, build, batch in [
     ("depthwise", partial(convolutions, (96, 28, 28), 96, 3, padding=1, groups=96), 32),

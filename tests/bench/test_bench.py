@@ -3,13 +3,14 @@ import os
 import re
 import time
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import psutil
 import pytest
 
 from lbref import zoo
-from lbref.bench import Results, Row, Workload, measures, networks, run_bench, workload_names
+from lbref.bench import Results, Row, Workload, measures, networks, real_networks, run_bench, workload_names
 from lbref.bench.race import Settings, Track, disagreement
 from lbref.bench.suites import QUICK, SWEEP
 from tests.conftest import available, optional
@@ -161,3 +162,31 @@ def test_results_as_table_json_and_plot(tmp_path):
     assert [row["ratio"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"]] == [3, 12]
     assert [bar.get_width() for bar in results.plot().axes[0].patches] == [2, 11]
     Results([], {}).plot().savefig(tmp_path / "empty.png")
+
+
+@pytest.mark.slow
+def test_a_published_network_agrees_with_its_source_and_with_the_onnx_runtime(tmp_path, monkeypatch):
+    optional("torch"), optional("onnxruntime")
+    if not all(map(find_spec, real_networks.LIBRARIES)):
+        pytest.skip("it needs the oracles")
+    monkeypatch.setattr(real_networks, "cache_folder", lambda: tmp_path)
+    with Track(Settings(available("numba"), ("torch", "onnxruntime"), 1, 0.005, False)) as track:
+        rows = [
+            row
+            for task in ("train", "predict")
+            for row in real_networks.speed("squeezenet1_1", 2, task, {"torch": 2}, track, task)
+        ]
+    assert Results(rows, {}).passed, [row.failures for row in rows]
+    both = ["torch", "torch channels last"]
+    assert [list(row.peers) for row in rows] == [both, both, ["onnxruntime"]]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_openvino_agrees_and_its_telemetry_is_never_imported(tmp_path, monkeypatch):
+    if not find_spec("openvino"):  # importing it here would be what the contender guards against
+        pytest.skip("OpenVINO is not installed")
+    (tmp_path / "openvino_telemetry.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    results = run_bench({"tiny": Workload(TINY, 2, "predict")}, "reference", "openvino", 1, 0.005)
+    assert results.passed and results.rows[0].best_peer == "openvino"
+    assert not (tmp_path / "imported").exists()
