@@ -118,7 +118,7 @@ class Execution:
             return kernel.backward(buffers) if step.dinputs else kernel.forward(buffers)
         if isinstance(step, CheckIndices):
             node, download = step.checked.node, self.backend.download
-            arrays = dict(zip(node.inputs, map(self.array, step.checked.inputs)))
+            arrays = dict(zip(filter(None, node.inputs), map(self.array, step.reads)))
             return [HostCall(partial(check_node, node, lambda x: download(arrays[x])))]
         source = self.array(step.reads[0]) if step.reads else step.value
         return (
