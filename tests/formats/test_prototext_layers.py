@@ -227,6 +227,33 @@ def test_a_language_model_s_loss_skips_padding_and_keeps_its_divisor(read, rng, 
     assert loss == pytest.approx(surprise[0, 4] + surprise[2, 2])
 
 
+def test_a_tied_autoencoder_trains_one_matrix(read):
+    text = after_input(
+        'objective_function { layer_term { layer: "loss" } }',
+        'weights { name: "w" initializer { value_initializer { values: [1, 2, 3, 4, 5, 6] } } }',
+        layer("code", "x", 'weights: "w" fully_connected { num_neurons: 2 }'),
+        layer("y", "code", 'weights: "w" hint_layer: "x" fully_connected { transpose: true has_bias: true }'),
+        layer("loss", "x y", "mean_squared_error {}"),
+    )
+    model, x, w = read(text, {"x": (3,)}), np.array([1.0, 0, -2]), np.array([[1, 3, 5], [2, 4, 6]])
+    assert model.predict(x[None])["y"].tolist() == [list(w.T @ w @ x)]
+    dy = 2 / 3 * (w.T @ w @ x - x)
+    matrix, bias = model.forward(x[None]).backward().weights.values()
+    np.testing.assert_allclose(matrix, np.outer(w @ x, dy) + np.outer(w @ dy, x), rtol=1e-6)
+    np.testing.assert_allclose(bias, dy, rtol=1e-6)
+
+
+def test_terms_and_metrics_add_up_their_entries_and_an_idle_input_needs_no_dims(read):
+    text = after_input(
+        'objective_function { layer_term { layer: "y" } } metric { layer_metric { layer: "x" } }',
+        layer("y", "x", OPERATOR.format("Square", "")),
+        layer("labels", "", "input {}"),
+        layer("unused", "labels", "dummy {}"),
+    )
+    model = read(text, {"x": (1, 2)})
+    assert model.evaluate([[[1, 2]], [[3, 4]]], metrics=model.metrics) == {"loss": 15, "x": 5}
+
+
 def test_operators_do_not_broadcast(read):
     with pytest.raises(ValueError, match=r"one size, got dims \(2, 3\) and \(3,\)"):
         model_of(read, OPERATOR.format("Add", ""), [M, M[0]])

@@ -114,6 +114,24 @@ def test_replace_weights_copies_after_every_so_many_steps(tmp_path, ranks):
         assert seen.tolist() == [[3, 0], [3, 6], [3, 0], [3, 6]]
 
 
+def test_a_sharded_table_is_read_at_computed_indices(tmp_path):
+    (path := tmp_path / "m.prototext").write_text(
+        after_input(
+            'objective_function { layer_term { layer: "y" } } weights { name: "e" sharded: true }',
+            layer("row", "x", "relu {}"),
+            layer("y", "row", 'weights: "e" embedding { num_embeddings: 4 embedding_dim: 1 }'),
+        )
+        + SGD
+    )
+
+    def train(comm):
+        model = lb.import_prototext(path, {"x": 1}, comm=comm, backend="reference")
+        model.train_step({"x": [[1.5], [3.0]]})
+        return model.layers["y"].parallel_strategy.zero_stage, *model.gather_weights()["y.embeddings"].ravel()
+
+    assert lb.simulate(2, train) == [(3, 0, -0.5, 0, -0.5)] * 2
+
+
 def test_replace_weights_copies_the_new_running_statistics(read):
     text = after_input(
         'objective_function { layer_term { layer: "a" } layer_term { layer: "b" } }',

@@ -18,6 +18,7 @@ from ..contents import MAX_SIZE, MAX_VALUES, Contents, Names, reading, supported
 from . import training, weights
 from .families import READERS
 from .families.common import like, words
+from .families.learning import with_transposed_matrix
 from .families.reductions import row_norms
 from .schema import DATATYPE, PACKAGE, STRATEGY, chosen, message
 from .text import Document
@@ -64,6 +65,13 @@ def read(document: Document, input_dims: Mapping[str, Any], outputs: Sequence[st
     return Contents(network, frozen, optimizer, metrics=metrics, skipped=document.skipped)
 
 
+def _prediction(loss: Layer) -> Layer:
+    """Files give the parents of a symmetric loss in either order."""
+    learned = (x for x in loss.operands[:2] if any(y.weights for y in layers.ancestry([x])))
+    symmetric = isinstance(loss, layers.MeanSquaredError | layers.MeanAbsoluteError)
+    return next(learned, loss.operands[0]) if symmetric else loss.operands[0]
+
+
 class _Reader(Topology):
     def __init__(self, document: Document, input_dims: Mapping[str, Any]) -> None:
         super().__init__(document)
@@ -92,12 +100,11 @@ class _Reader(Topology):
             "slice": self._slice,
             "rowwise_weights_norms": self._norms,
         }
+        idle = {name for name in inputs if self._dims(name) is None and self.is_idle(name)}
         for name in self.order():
+            known = self.kinds[name] in {*self.readers, "operator_layer"}
             # Without a parent, there are no dims to go on from.
-            if all(x in self.made for x in self.needs(name)) and self.kinds[name] in {
-                *self.readers,
-                "operator_layer",
-            }:
+            if known and name not in idle and all(x in self.made for x in self.needs(name)):
                 with document.noting(self.places[name]):
                     self._make(name)
 
@@ -133,6 +140,10 @@ class _Reader(Topology):
         except TypeError:
             raise ValueError(f"{name}: a layer of type {kind} cannot have {len(parents)} parents") from None
         layer = self.readers[kind](settings, options, *parents)
+        self.size += sum(prod(weight.shape) for weight in layer.weights.values())
+        require(self.size <= MAX_VALUES, f"{name}: the model is too large, with over {MAX_VALUES:,} weights")
+        if kind != "rowwise_weights_norms":
+            layer = self._attach(proto, layer, getattr(settings, "transpose", False))
         # A layer that is made of several of ours gives them its dtype, and the last one its name.
         if layer.name != name:
             layer = layers.Identity(layer, name=name) if layer.name or id(layer) in self.finished else layer
@@ -140,19 +151,17 @@ class _Reader(Topology):
         for part in layers.ancestry([layer], self.finished):
             self.finished.add(id(part))
             part.dtype = np.dtype(dtype) if options["dtype"] and kind != "input" else None
-        self.size += sum(prod(weight.shape) for weight in layer.weights.values())
-        require(self.size <= MAX_VALUES, f"{name}: the model is too large, with over {MAX_VALUES:,} weights")
         require(
             all((size or 0) <= MAX_SIZE for size in layer.dims), f"{name}: dims {layer.dims} are too large"
         )
         layer.parallel_strategy = self._strategy(proto, layer)
         self.made[name] = layer
-        if kind != "rowwise_weights_norms":
-            self._attach(proto, layer, getattr(settings, "transpose", False))
+
+    def _dims(self, name: str) -> Any:
+        return self.input_dims.get(name, self.input_dims.get(self.protos[name].input.data_field))
 
     def _input(self, p: Any, options: dict[str, Any]) -> Layer:
-        name = options["name"]
-        dims: Any = self.input_dims.get(name, self.input_dims.get(p.data_field))
+        dims = self._dims(name := options["name"])
         require(
             dims is not None, f"LBANN takes dims from its data reader: give input_dims={{{name!r}: (...)}}"
         )
@@ -199,9 +208,10 @@ class _Reader(Topology):
             settings["zero_stage"] = 3
         return ParallelStrategy(**settings) if settings else None
 
-    def _attach(self, proto: Any, layer: Layer, transpose: Any) -> None:
-        """Put the named weights objects in place of the layer's default weights."""
-        groups, transpose = weights.objects(layer), getattr(transpose, "value", transpose)
+    def _attach(self, proto: Any, layer: Layer, transpose: Any) -> Layer:
+        """The layer, with the named weights objects in place of its default weights."""
+        groups = weights.objects(layer) if layer.name == proto.name else []  # or else it is a parent
+        transpose, tied = getattr(transpose, "value", transpose), False
         for name in set(proto.weights) - self.objects.keys():
             raise ValueError(f"weights has {name!r}, which is no weights object")
         self.document.skipped += [
@@ -216,11 +226,13 @@ class _Reader(Topology):
             else:
                 self.held[name] = self._started(name, layer, keys[0], own) if name in self.objects else own
             shared = self.held[name]
-            same = shared.fortran == own.fortran and [w.shape for w in shared.weights] == [
-                w.shape for w in own.weights
-            ]
-            supported(same, f"{proto.name} shares {name!r} in another shape, or transposed")
+            flipped = keys == ("matrix",) and shared.fortran != own.fortran
+            shapes = [w.shape[::-1] if flipped else w.shape for w in own.weights]
+            same = (flipped or shared.fortran == own.fortran) and shapes == [w.shape for w in shared.weights]
+            supported(same, f"{proto.name} shares {name!r} in another shape")
             layer.weights.update(zip(keys, shared.weights))
+            tied |= flipped
+        return with_transposed_matrix(layer) if tied else layer
 
     def _started(self, name: str, layer: Layer, key: str, own: weights.Held) -> weights.Held:
         files = self.document.places.get("model/weights")
@@ -243,11 +255,16 @@ class _Reader(Topology):
             raise UnknownName.among("layer", name, self.made)
         return self.made[name]
 
+    def score(self, name: str) -> Layer:
+        """LBANN evaluates a layer by adding up its entries."""
+        layer = self.layer(name)
+        return layer if set(layer.dims) <= {1} else layers.Reduction(layer)
+
     def layer_terms(self) -> list[Any]:
         terms = []
         for index, term in enumerate(self.model.objective_function.layer_term):
             with reading(self.document.place("model/objective_function/layer_term", index)):
-                terms.append(LayerTerm(self.layer(term.layer), term.scale_factor or 1))
+                terms.append(LayerTerm(self.score(term.layer), term.scale_factor or 1))
         return terms
 
     def penalized(self, network: Network, names: Sequence[str]) -> tuple[str, ...] | None:
@@ -264,7 +281,7 @@ class _Reader(Topology):
             if metric.HasField("layer_metric"):
                 with reading(self.document.place("model/metric", index)):
                     given = metric.layer_metric
-                    layer = self.layer(given.layer)
+                    layer = self.score(given.layer)
                     metrics[given.name or given.layer] = (
                         layers.Scale(layer, 100) if given.unit == "%" else layer
                     )
@@ -272,16 +289,16 @@ class _Reader(Topology):
 
     def outputs(self, terms: list[Layer], metrics: list[Layer]) -> list[Layer]:
         """LBANN's models have none. They are what the losses judge, and whatever nothing else reads."""
-        dummies = [self.made[name] for name, kind in self.kinds.items() if kind == "dummy"]
+        dummies = [self.made[x] for x, kind in self.kinds.items() if kind == "dummy" and x in self.made]
         if marked := [x.operands[0] for x in dummies if x.name == f"{x.operands[0].name}{OUTPUT_MARK}"]:
             return marked
         scoring = dict.fromkeys(layers.ancestry([*terms, *metrics]))
-        judged = [layer.operands[0] for layer in scoring if isinstance(layer, LOSSES)]
-        ends = [self.made[name] for name, children in self.children.items() if not children]
+        judged = [_prediction(layer) for layer in scoring if isinstance(layer, LOSSES)]
+        ends = [self.made[name] for name in self.protos if name in self.made and not self.children[name]]
         unread = [
             x for x in ends if x not in scoring and x not in dummies and not isinstance(x, layers.Input)
         ]
-        found = [*judged, *[x.operands[0] if isinstance(x, LOSSES) else x for x in unread]] or ends
+        found = [*judged, *[_prediction(x) if isinstance(x, LOSSES) else x for x in unread]] or ends
         # A metric can only be computed if the model has all its weights.
         reached = set(layers.ancestry([*found, *terms]))
         apart = [x for x in metrics if any(y.weights and y not in reached for y in layers.ancestry([x]))]

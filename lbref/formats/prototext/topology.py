@@ -16,6 +16,13 @@ class Topology:
         self.protos, self.places = by_name(document, "layer")
         self.kinds = {name: self._kind(name) for name in self.protos}
         self.parents, self.children = self._edges()
+        model = document.proto.model
+        #: The layers that the objective, a metric or a hint refers to.
+        self.named = {
+            *[term.layer for term in model.objective_function.layer_term],
+            *[metric.layer_metric.layer for metric in model.metric],
+            *[proto.hint_layer for proto in model.layer],
+        }
 
     def _kind(self, name: str) -> str:
         kinds = chosen(self.protos[name], LAYER_TYPES)
@@ -50,6 +57,14 @@ class Topology:
             raise ValueError(
                 f"{self.places[cycle[0]]}: the layers {' > '.join(cycle)} form a cycle"
             ) from None
+
+    def is_idle(self, name: str) -> bool:
+        """Whether an input is only there to take a field that the data reader has, while others are used."""
+        reached = [name]
+        for parent in reached:
+            reached += [child for child in self.children[parent] if child not in reached]
+        passed_on = all(self.kinds[x] in ("identity", "split", "dummy") for x in reached[1:])
+        return passed_on and len(reached) < len(self.protos) and self.named.isdisjoint(reached)
 
     def holds_indices(self, name: str) -> bool:
         """Whether an input is read only by embeddings and as labels. LBANN keeps such indices as floats."""

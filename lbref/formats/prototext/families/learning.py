@@ -33,6 +33,14 @@ def read_matmul(p: Any, options: Options, *factors: Layer) -> Layer:
     return layers.MatMul(a, b, **options)
 
 
+def with_transposed_matrix(layer: Any) -> Layer:
+    """A fully connected layer that has been given a matrix of shape (in, out), as in a tied autoencoder."""
+    held = {k: layers.WeightsLayer(w.shape, weights={"values": w}) for k, w in layer.weights.items()}
+    (x,), kept = layer.operands, layer.dims[: layer.op.kept_axes - 1]
+    y = like(x, (*kept, layer.weights["matrix"].shape[0])) @ held["matrix"]
+    return like(y + held["bias"] if "bias" in held else y, layer.dims)
+
+
 def _padding(p: Any) -> int | None:
     """An index of no row stands for none."""
     return wrapped(p, "padding_idx", None) if 0 <= p.padding_idx.value < p.num_embeddings else None
