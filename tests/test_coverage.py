@@ -34,7 +34,7 @@ def nodes(kind):
         inputs, graph = case.draw("float32"), Graph()
         if all(x is None or x.size for x in inputs):
             graph.add(case.op, *[x if x is None else Tensor("", x.shape, x.dtype) for x in inputs], layer="")
-            found.append((case, graph.nodes[0]))
+            found += [(case, node) for node in graph.nodes if 0 not in node.outputs[0].shape]
     return found
 
 
@@ -82,7 +82,11 @@ FEATURES = {
                 "AdamUpdate ArgMax Broadcast CarryNaNs CategoricalAccuracy ChannelwiseScaleBias "
                 "CrossEntropy Dropout Elu Embedding EntrywiseScaleBias LogSoftmax MeanSquaredError Moments "
                 "CorrectVariance NegativeLogLikelihood Objective Quantize RunningAverage SGDUpdate "
-                "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate RandomUniform"
+                "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate RandomUniform "
+                "BinaryCrossEntropy SigmoidBinaryCrossEntropy MeanAbsoluteError Attention Rotary"
+            ),
+            "only recent versions of oneDNN have a primitive, so numba runs it": names(
+                "GroupMean GroupMoments GroupNorm GroupNormalize RMSNorm"
             ),
             "numba generates its loop from the table of formulas": {
                 kind.__name__ for kind in (*ops.FORMULAS, ops.Composite)
@@ -107,7 +111,7 @@ FEATURES = {
     "prototext": (
         LAYERS,
         prototext.WRITTEN.__contains__,
-        {"it holds code": names("Apply"), "LBANN has no such layer": names("LSTM RNN")},
+        {"it holds code": names("Apply"), "LBANN has no such layer": names("LSTM RNN TopK")},
     ),
 }
 
