@@ -83,7 +83,7 @@ FEATURES = {
                 "CrossEntropy Dropout Elu Embedding EntrywiseScaleBias LogSoftmax MeanSquaredError Moments "
                 "CorrectVariance NegativeLogLikelihood Objective Quantize RunningAverage SGDUpdate "
                 "SoftmaxCrossEntropy SquaredNorm AdaGradUpdate RMSpropUpdate RandomUniform "
-                "BinaryCrossEntropy SigmoidBinaryCrossEntropy MeanAbsoluteError Attention Rotary"
+                "BinaryCrossEntropy SigmoidBinaryCrossEntropy MeanAbsoluteError Attention Rotary DropoutMask"
             ),
             "only recent versions of oneDNN have a primitive, so numba runs it": names(
                 "GroupMean GroupMoments GroupNorm GroupNormalize RMSNorm"
