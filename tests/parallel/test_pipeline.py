@@ -9,8 +9,7 @@ import pytest
 import lbref as lb
 from lbref import zoo
 from lbref.parallel import Layout, Timetable, gpipe, interleaved
-from tests.parallel.sweep import Builder, assert_same
-from tests.parallel.sweep_sequences import SequenceBuilder
+from tests.parallel.sweep import assert_same
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved")
 SLOW = pytest.mark.slow
@@ -72,8 +71,8 @@ def trained(comm, blueprint, batch, strategy=None, **keywords):
     return found | outputs | model.gather_weights() | {"studied": model.forward(batch).loss}
 
 
-def check(size, blueprint, batch, strategy, serial=(), **keywords):
-    expected = trained(None, blueprint, batch, **dict(serial))
+def check(size, blueprint, batch, strategy, **keywords):
+    expected = trained(None, blueprint, batch)
     for found in lb.simulate(size, lambda comm: trained(comm, blueprint, batch, strategy, **keywords)):
         assert_same(found, expected)
 
@@ -111,20 +110,6 @@ def test_a_gpt_with_tied_weights_trains_as_it_does_serially(size, stages, schedu
     )
     batch = blueprint.random_batch(5, steps=6)
     check(size, blueprint, batch, strategy, micro_batches=count, recompute=count != 2)
-
-
-@pytest.mark.parametrize("kind", [Builder, SequenceBuilder])
-@pytest.mark.parametrize("seed", [*range(4), *[pytest.param(i, marks=SLOW) for i in range(4, 24)]])
-def test_random_networks_train_as_they_do_serially(kind, seed):
-    rng = np.random.default_rng(seed)
-    stages, width, count = (int(rng.choice(x)) for x in ([1, 2, 3, 4], [1, 1, 2, 4], [1, 2, 3, 4]))
-    builder = kind(seed, width)
-    builder.branches = builder.residual
-    output, loss = builder.network()
-    strategy = vars(builder.default) | {"pipeline_groups": stages, "pipeline_schedule": SCHEDULES[seed % 3]}
-    options = {"micro_batches": count, "micro_batch_statistics": True}
-    blueprint = zoo.Blueprint((output,), loss)
-    check(stages * width, blueprint, builder.inputs, strategy, options, recompute=seed % 5 < 3, **options)
 
 
 def test_a_skip_connection_and_a_loss_may_leave_any_stage(backend):

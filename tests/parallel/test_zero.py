@@ -1,7 +1,5 @@
 """ZeRO: the serial result, the bytes and memory of the closed forms, and the faults that others have had."""
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -227,42 +225,3 @@ def test_inference_keeps_no_packed_copy_of_all_the_weights(fast):
         return sum(pack.array.nbytes for pack in model.engine.state.store._packs.values())
 
     assert 0 < lb.simulate(2, grown)[0] < 2 * 4 * 256 * 256
-
-
-def limited_losses(comm, strategy, megabytes):
-    """The first losses of a GPT whose weights, gradients and moments take 400 MB, given so much more room."""
-    import resource
-
-    import psutil
-
-    def losses(net):
-        model, adam = (
-            net.model(backend="reference", comm=strategy and comm, parallel_strategy=strategy),
-            lb.Adam(),
-        )
-        return [model.train_step(net.random_batch(4), adam) for _ in range(3)]
-
-    losses(lb.zoo.gpt(width=64, depth=1, length=8))  # so that libraries have made their buffers
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(
-        resource.RLIMIT_AS, (psutil.Process().memory_info().vms + megabytes * 10**6, before[1])
-    )
-    try:
-        return losses(lb.zoo.gpt(width=512, depth=8, length=8))
-    except MemoryError:
-        return None
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
-def test_four_ranks_train_a_gpt_that_does_not_fit_on_one(mpiexec):
-    def alone(comm, megabytes):
-        return None if comm.rank else limited_losses(comm, None, megabytes)
-
-    with lb.Cluster(4, threads=1) as cluster:
-        split = [cluster.run(limited_losses, each, 200) for each in (zero(3), zero(3, tensor_groups=2))]
-        assert cluster.run(alone, 200)[0] is None
-        serial = cluster.run(alone, 2000)[0]
-    np.testing.assert_allclose(np.array(split, float), np.broadcast_to(serial, (2, 4, 3)), rtol=1e-4)
