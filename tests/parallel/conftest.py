@@ -1,8 +1,10 @@
+import functools
 import os
 import signal
 
 import pytest
 
+from lbref.parallel import Cluster, simulate
 from lbref.ranks.cluster.launch import find_mpiexec
 
 
@@ -15,6 +17,17 @@ def mpiexec():
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module", params=["threads", "mpi"])
+def run(request):
+    """Runs a function on three ranks."""
+    if request.param == "threads":
+        yield functools.partial(simulate, 3, timeout=60)
+    else:
+        request.getfixturevalue("mpiexec")
+        with Cluster(3) as cluster:
+            yield functools.partial(cluster.run, timeout=60)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -88,6 +88,16 @@ def test_any_other_address_is_encrypted(ip, encrypted):
     assert f"--IPController.enable_curve={encrypted}" in Settings(2, ip=ip).controller_options()
 
 
+def test_a_progress_bar_is_text(cluster, capsys):
+    def loop(comm):
+        from tqdm.auto import tqdm
+
+        list(tqdm(range(3), disable=comm.rank > 0))
+
+    cluster.run(loop)
+    assert "3/3" in capsys.readouterr().err
+
+
 def test_local_classes_go_both_ways(cluster):
     class Tally:
         def __init__(self, n):

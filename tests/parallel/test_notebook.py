@@ -27,7 +27,7 @@ class Notebook:
         self.kernel, self.client = start(env=os.environ | {"TMPDIR": str(folder)})
         self.pid, self.folder = self.kernel.provisioner.pid, folder
 
-    def __call__(self, code, status="ok", hear=lambda text: None):
+    def __call__(self, code, status="ok", hear=lambda content: None):
         """What a cell shows: its prints, its traceback, and the plain text of its displays."""
         shown = []
 
@@ -39,7 +39,7 @@ class Notebook:
                 *content.get("traceback", []),
             ]
             shown.append("\n".join(filter(None, texts)))
-            hear(shown[-1])
+            hear(content)
 
         reply = self.client.execute_interactive(code, output_hook=hook, timeout=120)
         text = re.sub(r"\x1b\[[\d;]*m", "", "".join(shown))
@@ -72,11 +72,16 @@ def test_progress_is_live(cell):
     flag = cell.folder / "seen"
     cell(TRAINING)
     code = f"""
-import os, sys
-def waits(*_):  # until this test has seen the bar
-    while not os.path.exists("{flag}"): time.sleep(0.05)
-cluster.run(fit, 1, on_epoch=waits, timeout=30);"""
-    cell(code, hear=lambda text: "0/4" in text and flag.touch())
+import os
+def unseen(*_):  # training goes on until this test has seen the bar move
+    return time.sleep(0.1) or not os.path.exists("{flag}")
+cluster.run(fit, 1000, on_epoch=unseen, timeout=40);"""
+
+    def hear(content):
+        if re.search(r" [1-9]\d+/4000", content.get("text", "")):
+            flag.touch()
+
+    assert "/4000" in cell(code, hear=hear)
     code = (
         "cluster.run(lambda comm: [print('\\r', n, end='', flush=True) or time.sleep(0.2) for n in (10, 2)]);"
     )
@@ -121,7 +126,9 @@ def test_training_goes_on_after_px_is_interrupted(cell):
             "%%px\nfit(lb.world(), 10**6, progress=False, on_epoch=lambda n, _: n or print('go', flush=True))"
         )
         once = [cell.kernel.interrupt_kernel]
-        text = cell(code, "error", lambda text, once=once: "go" in text and once and once.pop()())
+        text = cell(
+            code, "error", lambda said, once=once: "go" in said.get("text", "") and once and once.pop()()
+        )
         assert "KeyboardInterrupt" in text and "Mismatch" not in text
     cell("%%px\nfit(lb.world(), 1, progress=False)")
 

@@ -2,6 +2,7 @@
 
 import ast
 import faulthandler
+import importlib
 import linecache
 import os
 import signal
@@ -36,7 +37,7 @@ def run_cell(comm: Communicator, cell: str, name: str) -> None:
     shell = ipython_shell()
     source = shell.transform_cell(cell)
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    code = compile(source, name, "exec", ast.PyCF_ONLY_AST)
+    code = ast.parse(source, name)
     last = (
         code.body[-1] if code.body and not shell.displayhook.semicolon_at_end_of_expression(source) else None
     )
@@ -85,6 +86,7 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
 
 def main() -> None:
     folder, size, options = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    importlib.import_module("tqdm.auto")  # before ipykernel, so that it chooses text bars and not widgets
     import psutil
     from ipyparallel.engine.app import IPEngine
     from mpi4py import MPI

@@ -26,6 +26,8 @@ def newest() -> Any:
 
 
 class ClusterMagics(ParallelMagics):
+    _view: Any
+
     @property
     def view(self) -> Any:
         """Asking for the client is what starts new ranks, if the last ones are gone."""

@@ -189,9 +189,9 @@ class Communicator:
             data = pickle.dumps(letter, pickle.HIGHEST_PROTOCOL)
             if Agreement(self.endpoint, call, self.members, data).start().wait():
                 return [value if rank == self.rank else pickle.loads(data)[1] for rank in range(self.size)]
-            lengths = np.empty((self.size, 1), np.int64)
-            self.plan_allgather(np.int64([len(data)]), lengths, call, counted=False).start().wait()
-            texts = [np.empty(length, np.uint8) for length in lengths[:, 0]]
+            lengths: Buffer = np.full((self.size, 1), len(data))
+            self.plan_allgather(lengths[self.rank], lengths, call, counted=False).start().wait()
+            texts: list[Buffer] = [np.empty(length, np.uint8) for length in lengths[:, 0]]
             self.plan_allgather(np.frombuffer(data, np.uint8), texts, call, counted=False).start().wait()
             letters = [letter if rank == self.rank else pickle.loads(x) for rank, x in enumerate(texts)]
         if any(other != call for other, _ in letters):

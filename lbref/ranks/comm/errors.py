@@ -84,7 +84,8 @@ class Failure:
     def of(cls, error: BaseException) -> "Failure":
         summary = "".join(traceback.format_exception_only(error)).strip().removeprefix(f"{__name__}.")
         stack = readable(traceback.extract_tb(error.__traceback__))
-        if cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if cause and not isinstance(cause, PeerFailed):  # which says only who was interrupted first
             stack += f"\nwhile handling {type(cause).__name__}: {cause}\n"
             stack += readable(traceback.extract_tb(cause.__traceback__))
         return cls(
