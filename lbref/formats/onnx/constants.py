@@ -157,7 +157,7 @@ def _tile(node: Any, x: Array, repeats: Array) -> Array:
     return np.tile(x, repeats)
 
 
-def _range(node: Any, start: Array, limit: Array, delta: Array) -> Array:
+def _range(node: Any, start: Any, limit: Any, delta: Any) -> Array:
     require(numbers(delta, start, limit), "its step is 0")
     bounded([(float(limit) - float(start)) / float(delta)])
     return np.arange(start, limit, delta, start.dtype)

@@ -42,9 +42,7 @@ def describe(
     return True
 
 
-def described(
-    model: onnx.ModelProto, scope: Scope, input_dims: Mapping[str, Any], dtype: str
-) -> Contents | None:
+def described(model: onnx.ModelProto, scope: Scope, input_dims: Mapping[str, Any]) -> Contents | None:
     """The network in the note, if there is one that still holds."""
     notes, chosen = metadata(model), scope.parameters.chosen
     if KEY not in notes:
@@ -65,7 +63,8 @@ def described(
             key: np.array(x, kind).reshape(shape) for key, (kind, shape, x) in note.get("arrays", {}).items()
         }
         made = rebuild_layers(note["layers"], weights, Decoder(arrays, ()))
-        return Contents(Network([made[y.name] for y in model.graph.output], dtype=dtype), note["frozen"])
+        outputs = [made[y.name] for y in model.graph.output]
+        return Contents(Network(outputs, dtype=scope.dtype), note["frozen"])
 
 
 def _digest(graph: onnx.GraphProto, text: str, weights: Collection[str]) -> str:

@@ -12,11 +12,12 @@ import onnx
 
 from ...ops.base import require
 from ..contents import reading, supported
+from .combining import joined
 from .constants import FOLDS, NotConstant, fold
 from .node import Node, Scope, Unreadable, label
 from .operators import READERS
 from .sizes import BATCH, FIX_DIMS
-from .views import View, joined, number
+from .views import View, number
 
 OPERATORS = {*READERS, *FOLDS, "If", "Loop"}
 WRAPPING = {
@@ -93,6 +94,8 @@ def _evaluate(proto: onnx.NodeProto, used: set[str], scope: Scope) -> None:
 
 
 def _results(node: Node) -> Any:
+    if node.operator == "CastLike" and isinstance(node.input(1), View) and not node.is_boolean(1):
+        node.inputs[1] = np.zeros((), node.scope.dtype)  # only its type counts, so a constant stays one
     constant = all(x is None or isinstance(x, np.ndarray) for x in node.inputs)
     if constant and node.operator in FOLDS:
         with suppress(NotConstant):
@@ -105,7 +108,7 @@ def _results(node: Node) -> Any:
     supported(
         not wraps, "an input of the graph is unsigned or short, and arithmetic on such integers wraps round"
     )
-    return {"If": _chosen, "Loop": _unrolled}.get(node.operator, READERS.get(node.operator))(node)
+    return ({"If": _chosen, "Loop": _unrolled}.get(node.operator) or READERS[node.operator])(node)
 
 
 def _again(node: Node, likely: bool) -> View:

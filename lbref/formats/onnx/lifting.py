@@ -8,10 +8,11 @@ from ... import layers
 from ...layers import Layer
 from ...ops import Array
 from ..contents import supported, weight_of
+from .combining import entrywise, joined
 from .moves import reshape, transpose
 from .parameters import Rearranged, is_tracked, plain
 from .sizes import free
-from .views import BatchAxisError, View, entrywise, joined, number, size_as_tensor
+from .views import BatchAxisError, View, number, size_as_tensor
 
 EXACT = 2**24  # up to here, float32 holds every integer
 

@@ -32,6 +32,8 @@ class Scope:
     #: Where the model's other files are. None for a model that came from memory.
     folder: Path | None
     parameters: Parameters
+    #: That of the graph's real numbers.
+    dtype: str
     #: Whether the user says that the nodes in training mode are so only because of how they were exported.
     exported_for_training: bool = False
     #: The batch size, if the graph fixes it. The model that is made from it never does.

@@ -95,7 +95,7 @@ class Exporter:
         """An embedding's row that does not train. TorchScript's exporter leaves only its zeros."""
         if call := metadata(node).get(CALL):
             given = re.search(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)", call)
-            return given and int(given[1])  # type: ignore[return-value]
+            return int(given[1]) if given else None
         blank = np.flatnonzero(~table.any(axis=1)).tolist()
         return blank[0] if len(blank) == 1 and self.torch else None
 

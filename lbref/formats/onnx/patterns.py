@@ -92,6 +92,6 @@ def fused(layer: Layer) -> Layer:
             ndim, op = len(found["x"].dims), found["variance"].op
             start = ndim - len(op.axes)
             trailing = op.mode == "mean" and op.keepdims and op.axes == tuple(range(start, ndim))
-            if trailing and epsilon > 0 and found.get("mean", found["variance"]).op == op:
+            if trailing and epsilon > 0 and ("mean" not in found or found["mean"].op == op):
                 return kind(found["x"], start, epsilon, has_scale=False, **settings)
     return layer

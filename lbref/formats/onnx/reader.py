@@ -47,7 +47,9 @@ def read(
             model = onnx.inliner.inline_local_functions(model)
     graph, input_dims, batch_axes = model.graph, input_dims or {}, batch_axes or {}
     parameters = Parameters(Exporter(model), [trainable] if isinstance(trainable, str) else trainable)
-    constants = Scope(_opset(model), folder, parameters, exported_for_training)
+    types = {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
+    dtype = "float64" if onnx.TensorProto.DOUBLE in types else "float32"
+    constants = Scope(_opset(model), folder, parameters, dtype, exported_for_training)
     stored = {tensor.name for tensor in graph.initializer}
     inputs = {x.name: x for x in graph.input if x.name not in stored}
     for name in {*input_dims, *batch_axes} - inputs.keys():
@@ -55,9 +57,7 @@ def read(
     tensors = stored | {name for node in graph.node for name in node.output}
     for name in set(parameters.chosen or ()) - tensors:
         raise UnknownName.among("initializer", name, stored)
-    types = {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
-    dtype = "float64" if onnx.TensorProto.DOUBLE in types else "float32"
-    if not batch_axes and (contents := described(model, constants, input_dims, dtype)):
+    if not batch_axes and (contents := described(model, constants, input_dims)):
         return contents
     nodes, used = pruned(graph.node, {output.name for output in graph.output})
     nodes = _load_constants(graph, nodes, constants)

@@ -68,7 +68,7 @@ class View(NamedTuple):
     @property
     def sizes(self) -> list[Any]:
         """The layer's dims, with a ``Size`` for each None."""
-        return _per_sample(self.shape)
+        return per_sample(self.shape)
 
     def axis(self, axis: int) -> int:
         require(-self.ndim <= axis < self.ndim, f"axis={axis} is not one of the input's {self.ndim}")
@@ -78,7 +78,7 @@ class View(NamedTuple):
         """Which of the layer's dims an axis of the tensor is. To work along the batch axis mixes samples."""
         if self.axis(axis) == self.batch_axis:
             raise BatchAxisError(f"axis={axis} is the batch axis, so it would mix samples")
-        return len(_per_sample(self.shape[: self.axis(axis)]))
+        return len(per_sample(self.shape[: self.axis(axis)]))
 
     def expect(self, batch_axis: int) -> Layer:
         if self.batch_axis != batch_axis or self.share != 1:
@@ -103,7 +103,7 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Sequence[Any], outer: Any = None, known: Iterable["View"] = ()) -> "View":
         """Free sizes that are not this view's own, in their order, are read off one that is ``known``."""
-        sizes, like = _per_sample(shape), None
+        sizes, like = per_sample(shape), None
         supported(0 not in sizes, f"a tensor of shape {tuple(shape)} is empty")
         if free(sizes) != free(self.sizes) and free(sizes):
             if not free(self.sizes):
@@ -128,7 +128,7 @@ class View(NamedTuple):
 
     def transposed(self, order: Sequence[int]) -> "View":
         require(sorted(order) == list(range(self.ndim)), f"perm={order} must reorder {self.ndim} axes")
-        dims = [len(_per_sample(self.shape[:axis])) for axis in order if self.shape[axis] != BATCH]
+        dims = [len(per_sample(self.shape[:axis])) for axis in order if self.shape[axis] != BATCH]
         return View(transpose(self.layer, dims), tuple(self.shape[axis] for axis in order), self.outer)
 
     def moved(self, source: int, target: int) -> "View":
@@ -165,7 +165,8 @@ class View(NamedTuple):
         return y._replace(layer=layers.Tessellate(x.layer, dims_of(y.sizes), like))
 
 
-def _per_sample(shape: Sequence[Any]) -> list[Any]:
+def per_sample(shape: Sequence[Any]) -> list[Any]:
+    """The sizes of what one sample has of a tensor."""
     sizes = [quotient(size, BATCH) if has_batch(size) else size for size in shape if size != BATCH]
     if None in sizes or any(map(has_batch, sizes)) or sum(map(has_batch, shape)) > 1:
         raise BatchAxisError(f"shape {tuple(shape)} does not keep the samples apart")
@@ -245,109 +246,5 @@ def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
                 else agreed(size, other)
             )
         shape.append(size)
-    _per_sample(shape[::-1])
+    per_sample(shape[::-1])
     return tuple(shape[::-1])
-
-
-def aligned(*views: View) -> list[View]:
-    """With the same axes, so that their layers have the same dims but for those of size 1."""
-    wide = [x.widened(max(x.ndim for x in views)) for x in views]
-    lead = next((x for x in wide if x.batch_axis is not None), None)
-    if lead is None:
-        return wide
-    for x in wide:
-        places = (
-            (x.batch_axis, x.share == 1, dims_of([x.outer])),
-            (lead.batch_axis, lead.share == 1, dims_of([lead.outer])),
-        )
-        if (x.shape[lead.batch_axis] != 1 and places[0] != places[1]) or x.batch_axis not in (
-            None,
-            lead.batch_axis,
-        ):
-            shapes = " and ".join(str(x.shape) for x in views)
-            raise BatchAxisError(
-                f"shapes {shapes} have the batch in different places, or it broadcasts the batch"
-            )
-    return [x.batched(lead.batch_axis) if x.batch_axis is None and lead.share == 1 else x for x in wide]
-
-
-def entrywise(make: Any, *operands: Any) -> View:
-    """The layer that ``make`` builds from views and numbers, which broadcast as in ONNX."""
-    views = aligned(*[x if isinstance(x, View) else number(x) for x in operands])
-    shape, outer = (
-        broadcast_shape(*[x.shape for x in views]),
-        next((x.outer for x in views if x.outer != 1), 1),
-    )
-    dims = dims_of(_per_sample(shape))
-    # Layers broadcast too, so what widening added to the others can go again.
-    parents = [
-        x.layer
-        if x.layer.dims == dims and x.shape == y.shape
-        else reshape(x.layer, list(itertools.dropwhile(lambda n: n == 1, x.layer.dims)))
-        for x, y in zip(views, [x if isinstance(x, View) else number(x) for x in operands])
-    ]
-    return View(reshape(make(*parents), dims), shape, outer)
-
-
-def joined(views: Sequence[View], axis: int) -> View:
-    """Along an axis. One that has no batch axis joins every sample."""
-    first, *rest = views = aligned(*views)
-    dim, total = first.dim(axis), sum(x.shape[axis] for x in views)
-    for x in rest:
-        for other, (a, b) in enumerate(zip(first.sizes, x.sizes)):
-            other == dim or agreed(a, b)
-    layer = layers.Concatenation([x.layer for x in views], axis=dim) if rest else first.layer
-    return first.holding(layer, {first.axis(axis): total})
-
-
-def regrouped(x: View, target: Sequence[Any], batch: int | None, known: Iterable[View]) -> View:
-    """ONNX's Reshape: it finds the axis in which the batch lands. ``batch`` is its size, if that is fixed."""
-    count = batch or BATCH
-    old, new = ([substituted(size, {"batch": count}) for size in shape] for shape in (x.shape, target))
-    require(new.count(-1) < 2 and all(free([n]) or n >= -1 for n in new), f"it cannot reshape to {target}")
-    supported(0 not in new, f"a tensor of shape {target} is empty")
-    apart = BatchAxisError(f"shape {list(target)} does not keep the samples of shape {x.shape} apart")
-    # A graph may take a length from one tensor for another's, as from the mask's for the tokens'.
-    lost, found = (
-        [n for n in unknowns(*a) if n not in (*unknowns(*b), "batch")] for a, b in ((old, new), (new, old))
-    )
-    same = dict(zip(lost, map(symbol, found))) if len(lost) == len(found) else {}
-    total, rest = substituted(prod(old), same), prod(size for size in new if size != -1)
-    if -1 in new:
-        batches = BATCH if has_batch(total) and not has_batch(rest) else 1
-        missing = quotient(total, rest) or batches * unknown("Div", quotient(total, batches), rest)
-        if not free([quotient(total, batches), rest]) and not quotient(total, rest):
-            raise (
-                apart if x.batch_axis is not None else ValueError(f"it cannot reshape {x.shape} to {target}")
-            )
-        new[new.index(-1)] = missing
-    elif has_batch(total) != has_batch(rest):
-        raise apart
-    elif not (lost and found):
-        try:
-            agreed(*[substituted(size, {"batch": 1}) for size in (total, rest)])
-        except ValueError:
-            raise (
-                apart if x.batch_axis is not None else ValueError(f"it cannot reshape {x.shape} to {target}")
-            ) from None
-    outer = 1
-    if x.batch_axis is not None:
-        before, places = substituted(prod(old[: x.batch_axis]) * x.outer, same), []
-        for axis, size in enumerate(new):
-            # The samples stay apart if as many entries as before come between one and the next.
-            if (ahead := quotient(before, prod(new[:axis]))) and (inner := quotient(size, ahead * count)):
-                # With a fixed batch of 1, several axes fit. All are right, so take the likeliest.
-                unlikely = (
-                    ahead * inner != 1,
-                    target[axis] != BATCH,
-                    axis == len(new) - 1 and ahead * inner != 1,
-                    ahead != 1,
-                )
-                places.append((*unlikely, abs(axis - x.batch_axis), axis, ahead, ahead * inner * BATCH))
-        if not places:
-            raise apart
-        *_, axis, outer, new[axis] = min(places, key=lambda place: place[:6])
-    y = x.reshaped(new, outer, known)
-    if same and -1 in target:  # the guess is checked when the model runs
-        y = y._replace(layer=reshape(x.layer, y.layer.dims, shaped_like(free(y.sizes), known)))
-    return y

@@ -12,11 +12,12 @@ from .... import layers, ops
 from ....layers import Layer
 from ...contents import supported
 from ..builder import Builder
+from ..combining import entrywise
 from ..moves import reshape, unshaped
 from ..node import Node
 from ..parameters import is_tracked
 from ..patterns import fused, number_in
-from ..views import View, entrywise
+from ..views import View
 from .random import as_dropout
 
 #: ONNX's name for each of these layers and ops.

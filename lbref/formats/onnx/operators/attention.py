@@ -9,10 +9,11 @@ from .... import layers, ops
 from ....layers import Layer
 from ...contents import supported
 from ..builder import Builder
+from ..combining import aligned, entrywise
 from ..moves import reshape, transpose
 from ..node import Node
 from ..patterns import match, number_in
-from ..views import View, aligned, entrywise, positions
+from ..views import View, positions
 
 SOFTMAX = "softmax", layers.Softmax, "scores"
 #: PyTorch gives zeros to a query that sees no key, as our layer does.
@@ -30,8 +31,8 @@ def as_attention(p: Layer, v: Layer) -> Layer | None:
     if not isinstance(scores, layers.MatMul) or scores.dims != p.dims:
         return None
     (q, first), (k, second) = map(_unscaled, scores.operands)
-    *heads, queries, _ = p.dims
-    fits = {x.dims[:-2] for x in (q, k, v)} == {tuple(heads)} and min(len(x.dims) for x in (q, k, v)) > 1
+    heads: Any = p.dims[:-2]
+    fits = {x.dims[:-2] for x in (q, k, v)} == {heads} and min(len(x.dims) for x in (q, k, v)) > 1
     if not fits or None in (*heads, q.dims[-1], v.dims[-1]):
         return None
     if bias:
@@ -44,7 +45,7 @@ def as_attention(p: Layer, v: Layer) -> Layer | None:
     y = layers.ScaledDotProductAttention(
         q, k, v, prod(heads), bias=bias, scale=scale * first * second, dropout=dropout
     )
-    return transpose(reshape(y, (queries, *heads, values.dims[-1])), [*range(1, last + 1), 0, last + 1])
+    return transpose(reshape(y, (p.dims[-2], *heads, values.dims[-1])), [*range(1, last + 1), 0, last + 1])
 
 
 def _unbiased(scores: Layer) -> tuple[Layer, Any]:
@@ -98,9 +99,9 @@ def read_attention(node: Node) -> View:
         later = entrywise(layers.Greater, positions(keys, [k]), positions(queries, [q]).unsqueezed(1))
         biases.append(entrywise(layers.Select, later, -inf, 0.0))
     bias = entrywise(layers.Add, *biases) if len(biases) == 2 else next(iter(biases), None)
-    parents, scale = [_merged(x.expect(0)) for x in (q, k, v)], node.attribute("scale")
+    query, key, value = (_merged(x.expect(0)) for x in (q, k, v))
     y = layers.ScaledDotProductAttention(
-        *parents, heads, bias=bias and aligned(q, bias)[1].layer, scale=scale
+        query, key, value, heads, bias=bias and aligned(q, bias)[1].layer, scale=node.attribute("scale")
     )
     merged = View(y, (batch, queries, y.dims[1]))
     return merged if given[0].ndim == 3 else merged.reshaped([batch, queries, heads, v.shape[3]]).moved(2, 1)

@@ -11,8 +11,10 @@ from .... import layers, ops
 from ....layers import Layer
 from ...contents import supported
 from ..builder import Builder
+from ..combining import entrywise
 from ..node import Node
-from ..views import View, entrywise, holds_truth, regrouped
+from ..regrouping import regrouped
+from ..views import View, holds_truth
 
 #: ONNX's operators that are our layers, by the name of both layer and op.
 ALIKE = {"Negative": "Neg", "LogicalNot": "Not"} | {
@@ -99,12 +101,7 @@ def read_cast(node: Node) -> View:
     node.ignore("saturate", "round_mode")
     x, wide = node.view(), (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
     if node.operator == "CastLike":
-        like = node.inputs[1]
-        real = (
-            like.dtype.kind == "f"
-            if isinstance(like, np.ndarray)
-            else not like.integer and not holds_truth(like.layer)
-        )
+        real = isinstance(like := node.inputs[1], np.ndarray) and like.dtype.kind == "f"
         supported(real, "it can cast only to floating-point numbers")
         to = TensorProto.FLOAT
     else:

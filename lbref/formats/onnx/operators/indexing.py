@@ -10,12 +10,14 @@ from ....ops import Array
 from ....ops.base import array_axis, require
 from ...contents import supported
 from ..builder import Builder
+from ..combining import aligned, entrywise, joined
 from ..constants import bounded
 from ..lifting import as_view, reals
 from ..node import Node
 from ..parameters import is_tracked, plain, track
+from ..regrouping import regrouped
 from ..sizes import FIX_DIMS, agreed, free, has_batch, substituted
-from ..views import BatchAxisError, View, aligned, entrywise, joined, positions, regrouped, size_as_tensor
+from ..views import BatchAxisError, View, positions, size_as_tensor
 
 
 def read_range(node: Node) -> View:
@@ -45,8 +47,12 @@ def read_gather(node: Node) -> View:
 def gathered(node: Node, position: int, indices: View | Array, axis: int) -> View:
     """An input, with indices in place of an axis, as ``np.take``."""
     table = node.scope.values[node.proto.input[position]]
-    lookup = isinstance(table, np.ndarray) and table.dtype != object and isinstance(indices, View)
-    if lookup and (y := _looked_up(node, table, indices, range(table.ndim)[axis])):
+    known = isinstance(table, np.ndarray) and table.dtype != object
+    if (
+        known
+        and isinstance(indices, View)
+        and (y := _looked_up(node, table, indices, range(table.ndim)[axis]))
+    ):
         return y
     return taken(node, node.view(position), indices, axis)
 
@@ -105,7 +111,7 @@ def _within_samples(node: Node, x: View, indices: View | Array) -> View:
     if isinstance(indices, np.ndarray):
         if indices.shape[:1] != (node.scope.batch,) or free([x.share]):
             raise mixing
-        own = indices - x.share * np.indices(indices.shape, sparse=True)[0]
+        own = indices - x.share * np.indices(indices.shape)[0]
         if (own != own[0]).any() or own.min() < 0 or own.max() >= x.share:
             raise mixing
         return as_view(node, own[:1]).batched(0)
@@ -128,12 +134,18 @@ def read_gather_nd(node: Node) -> View:
         require((given >= np.negative(sizes)).all() and (given < sizes).all(), "its indices are out of range")
         flat = np.asarray(np.ravel_multi_index(tuple(np.moveaxis(given % sizes, -1, 0)), sizes))
     else:
-        given, flat = node.view(1), 0
-        for i, size in enumerate(x.shape[:count]):
-            index, length = given.sliced(-1, i, i + 1).squeezed(-1), size_as_tensor(size, [x])
-            wrapped = entrywise(lambda i, n: layers.Select(i < 0, i + n, i), index, length)
-            flat = entrywise(lambda a, n, b: a * n + b, flat, length, wrapped) if i else wrapped
+        flat = _raveled(node.view(1), x)
     return taken(node, regrouped(x, [prod(x.shape[:count]), *x.shape[count:]], None, [x]), flat, 0)
+
+
+def _raveled(indices: View, x: View) -> Any:
+    """``np.ravel_multi_index``, for the first axes of x. The last axis of ``indices`` runs over those."""
+    flat = None
+    for axis, size in enumerate(x.shape[: indices.shape[-1]]):
+        index, length = indices.sliced(-1, axis, axis + 1).squeezed(-1), size_as_tensor(size, [x])
+        index = entrywise(lambda i, n: layers.Select(i < 0, i + n, i), index, length)
+        flat = entrywise(lambda a, n, b: a * n + b, flat, length, index) if axis else index
+    return flat
 
 
 def _elementwise(node: Node, *positions: int) -> tuple[list[View], int]:
@@ -158,9 +170,8 @@ def read_gather_elements(node: Node) -> View:
 
 
 def read_scatter_elements(node: Node) -> View:
-    node.choice("reduction", "add") if "reduction" in node.attributes else supported(
-        False, 'it needs reduction="add"'
-    )
+    supported("reduction" in node.attributes, 'it needs reduction="add"')
+    node.choice("reduction", "add")
     (x, indices, updates), axis = _elementwise(node, 0, 1, 2)
     others = [[n for i, n in enumerate(y.layer.dims) if i != x.dim(axis)] for y in (x, indices)]
     supported(

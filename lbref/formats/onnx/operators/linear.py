@@ -11,12 +11,14 @@ from ....ops import Array
 from ....ops.base import require
 from ...contents import supported
 from ..builder import Builder
+from ..combining import aligned, entrywise
 from ..lifting import beside, first_sample
 from ..moves import unshaped
 from ..node import Node
 from ..parameters import is_tracked
+from ..regrouping import regrouped
 from ..sizes import agreed
-from ..views import BatchAxisError, View, aligned, broadcast_shape, entrywise, regrouped
+from ..views import BatchAxisError, View, broadcast_shape
 from .attention import as_attention
 
 
@@ -95,7 +97,7 @@ def read_einsum(node: Node) -> View:
     supported(plain, "its equation has a diagonal, or more than two operands")
     shared = [c for c in result if all(c in term for term in terms)]
     summed = [c for c in terms[0] if c not in result and c in "".join(terms[1:])]
-    factors, sizes, own = [], {}, []
+    factors, sizes, own = [], dict[str, Any](), []
     for x, term in zip(views, terms):
         own.append([c for c in term if c in result and c not in shared])
         kept = [*shared, *own[-1], *summed]

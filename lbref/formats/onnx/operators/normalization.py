@@ -72,10 +72,10 @@ def as_group_norm(node: Node, x: View, y: View) -> View | None:
         or not isinstance(norm.operands[0], layers.Reshape)
     ):
         return None
-    source, groups = norm.operands[0].operands[0], norm.dims[0]
+    source, groups = norm.operands[0].operands[0], x.shape[1]
     if not any(other.layer is source and other[1:] == y[1:] for other in node.scope.views()):
         return None
-    if not source.dims or not source.dims[0] or source.dims[0] % groups:
+    if free([groups]) or not source.dims or not source.dims[0] or source.dims[0] % groups:
         return None
     return y.holding(layers.GroupNorm(source, groups, norm.epsilon, has_scale=False, has_bias=False))
 

@@ -57,7 +57,7 @@ def read_resize(node: Node) -> View:
         counts = {a: n for a, n in zip(axes, sizes, strict=True) if substituted(n - x.shape[a], fixed) != 0}
     if all(n == x.shape[axis] for axis, n in counts.items()):
         return x
-    require(all((n or 0) <= MAX_SIZE for n in dims_of(counts.values())), f"sizes {counts} are too large")
+    require(all((n or 0) <= MAX_SIZE for n in dims_of([*counts.values()])), f"sizes {counts} are too large")
     fixed_dims = not free([*counts.values(), *[x.shape[axis] for axis in counts]])
     if settings["mode"] == "nearest" and fixed_dims:
         factors = factors or {axis: np.float32(n) / x.shape[axis] for axis, n in counts.items()}
@@ -67,9 +67,10 @@ def read_resize(node: Node) -> View:
                 x = x.holding(layers.Take(x.layer, rows, x.dim(axis)))
             return x
     dims = {x.dim(axis): axis for axis in counts}
-    last, target = range(min(dims), len(x.sizes)), [counts.get(dims.get(i), n) for i, n in enumerate(x.sizes)]
+    last = range(min(dims), len(x.sizes))
+    target = [counts[dims[dim]] if dim in dims else n for dim, n in enumerate(x.sizes)]
     if not sizes:
-        settings["scale_factor"] = [float(factors.get(dims.get(dim), 1)) for dim in last]
+        settings["scale_factor"] = [float(factors[dims[dim]]) if dim in dims else 1.0 for dim in last]
     elif not free(target[last.start :]):
         settings["size"] = target[last.start :]
     else:

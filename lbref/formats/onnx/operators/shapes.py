@@ -11,11 +11,13 @@ from ....ops import Array
 from ....ops.base import array_axis, require
 from ...contents import supported
 from ..builder import Builder
+from ..combining import entrywise, joined
 from ..constants import settled, slices
 from ..lifting import beside
 from ..node import Node
+from ..regrouping import regrouped
 from ..sizes import BATCH, FIX_DIMS, free, has_batch, least, substituted
-from ..views import TO_THE_END, View, entrywise, joined, number, positions, regrouped, size_as_tensor
+from ..views import TO_THE_END, View, number, positions, size_as_tensor
 from .indexing import gathered, taken
 from .normalization import as_group_norm
 
@@ -95,7 +97,8 @@ def read_split(node: Node) -> list[View | None]:
 def read_concat(node: Node) -> View:
     axis, kept = node.attribute("axis"), [i for i, x in enumerate(node.inputs) if 0 not in x.shape]
     for x in node.inputs:
-        isinstance(x, View) and x.dim(axis)  # refuses to join along the batch
+        if isinstance(x, View):
+            x.dim(axis)  # refuses to join along the batch
     return joined(node.views(*kept), axis)
 
 
@@ -116,13 +119,8 @@ def _expanded(node: Node, x: View, sizes: list[Any]) -> View:
     sizes = [1] * (x.ndim - len(sizes)) + sizes
     if x.batch_axis is not None and batch and sizes[x.batch_axis] == batch * x.share:
         sizes[x.batch_axis] = 1
-    elif (
-        x.batch_axis is None
-        and sizes[:1] == [batch]
-        and x.shape[0] == 1 < batch
-        and not any(map(has_batch, sizes))
-    ):
-        sizes[0] = BATCH
+    elif batch and sizes[:1] == [batch] and x.shape[0] == 1 < batch:
+        sizes[0] = batch if any(map(has_batch, [*x.shape, *sizes])) else BATCH
     return x.broadcast(sizes, node.scope.views())
 
 
@@ -193,8 +191,7 @@ READERS: dict[str, Any] = {
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), read_depth_to_space),
 }
 WRITERS: dict[type, Any] = {
-    ops.Identity: lambda add, x: x,
-    ops.StopGradient: lambda add, x: x,
+    **dict.fromkeys((ops.Identity, ops.StopGradient, layers.IdentityZero), lambda add, x: x),
     ops.Reshape: lambda add, x: add.Reshape(x, [0, *add.layer.op.dims]),
     layers.Reshape: write_reshape,
     ops.Transpose: lambda add, x: add.Transpose(x, perm=add.layer.op.order),

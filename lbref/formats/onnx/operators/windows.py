@@ -13,6 +13,7 @@ from ....ops.window import Window, slide
 from ...contents import supported
 from ..builder import Builder
 from ..node import Node
+from ..parameters import plain
 from ..sizes import FIX_DIMS, unknown
 from ..views import View
 
@@ -43,7 +44,12 @@ def read_conv_transpose(node: Node) -> View:
 
 
 def _with_kernel(node: Node, kind: type[layers.Convolution], filters: int, **settings: Any) -> View:
-    weights = node.weights(kernel=node.tracked(1, "W"), bias=node.tracked(2, "B"))
+    bias = node.tracked(2, "B")
+    made_up = bias is not None and node.proto.input[2] in node.scope.recipes and not plain(bias).any()
+    # PyTorch's default exporter computes zeros for a layer that has no bias.
+    weights = node.weights(
+        kernel=node.tracked(1, "W"), bias=None if made_up and not node.trains(bias) else bias
+    )
     groups = node.attribute("group", 1)
     y = kind(node.real(), filters, groups=groups, has_bias="bias" in weights, weights=weights, **settings)
     return _slid(node, y)
@@ -160,8 +166,8 @@ def write_pooling(add: Builder, x: str) -> str:
     if op.mode != "max":
         settings["count_include_pad"] = int(op.mode == "average")
     if _pads_vary(add, window):
-        plain = all(axis.dilation == 1 and axis.kernel >= axis.stride for axis in window)
-        supported(plain, 'on a free axis, ONNX Runtime has padding="same" only for windows with no gaps')
+        dense = all(axis.dilation == 1 and axis.kernel >= axis.stride for axis in window)
+        supported(dense, 'on a free axis, ONNX Runtime has padding="same" only for windows with no gaps')
         settings |= {"pads": None, "auto_pad": "SAME_UPPER", "ceil_mode": 0}
     elif disputed(op) or any(max(axis.before, axis.after) >= axis.kernel for axis in window):
         return _padded_apart(add, operator, x, window)
