@@ -219,6 +219,14 @@ def _inside(add: Builder, indices: str, size: Any) -> str:
     return add.And(add.GreaterOrEqual(indices, 0), add.Less(indices, size))
 
 
+def write_embedding(add: Builder, indices: str) -> str:
+    if add.layer.outside != "zero":
+        return add.Gather(add.weight("embeddings"), indices)
+    inside = _inside(add, indices, add.layer.num_embeddings)
+    rows = add.Gather(add.weight("embeddings"), add.Where(inside, indices, 0))
+    return add.Where(add.Unsqueeze(inside, [-1]), rows, 0.0)
+
+
 def write_gather(add: Builder, x: str, indices: str) -> str:
     axis = array_axis(add.layer.axis, add.rank)
     spread = (_spread if add.layer.elementwise else for_slices)(add, indices, x, axis)
@@ -265,7 +273,7 @@ READERS: dict[str, Any] = {
     "ReverseSequence": read_reverse_sequence,
 }
 WRITERS: dict[type, Any] = {
-    ops.Embedding: lambda add, x: add.Gather(add.weight("embeddings"), x),
+    ops.Embedding: write_embedding,
     layers.Take: lambda add, x: add.Gather(x, add.layer.indices, axis=array_axis(add.layer.axis, add.rank)),
     layers.Gather: write_gather,
     layers.Scatter: write_scatter,
