@@ -10,6 +10,7 @@ from ...backend import Backend
 from ...layers import Node, Tensor
 from ...ops.formula import is_formula
 from .formulas import LONGEST_RUN, closed_runs, merge
+from .pooling import is_mean
 
 #: The most ops that one kernel is offered.
 LONGEST_CHAIN = 8 + LONGEST_RUN
@@ -50,8 +51,10 @@ def _chains(nodes: Sequence[Node], backend: Backend, readers: Mapping[Tensor, in
         linked += 1
     for count in range(linked, 1, -1):
         # An op that could end this kernel or begin the next goes to the next, as a Relu does to a
-        # Pooling, where it has fewer entries to touch.
-        wanted_next = count < linked and backend.fuses(types[count - 1 : count + 1])
+        # maximum, where it has fewer entries to touch. It cannot pass through a mean.
+        wanted_next = (
+            count < linked and not is_mean(nodes[count]) and backend.fuses(types[count - 1 : count + 1])
+        )
         if backend.fuses(types[:count]) and (not wanted_next or backend.fuses(types[: count + 1])):
             yield _chain(nodes[:count]), count
 

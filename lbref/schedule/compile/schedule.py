@@ -21,6 +21,7 @@ from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
 from .moments import share_moments
 from .placement import Placement
+from .pooling import pool_first
 from .recompute import recomputed, segments_of
 from .request import Request, check_shapes
 from .stabilize import stabilize
@@ -189,6 +190,7 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
     if request.study:
         kept += [*inputs, graph.counter]  # forward may be run again
         watched += [*graph.results.values(), *inputs]
+    graph = graph if request.study else pool_first(graph, kept, target.backend_of)
     graph = broadcast_late(graph if request.study else share_moments(graph, target.backend_of), kept)
     required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
 
