@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -14,23 +15,47 @@ CLASSES = {
     "ConvTranspose": "Deconvolution(x, out_channels, kernel_size)",
     "MaxPool": 'Pooling(x, "max", kernel_size)',
     "AvgPool": 'Pooling(x, "average", kernel_size)',
-    "AdaptiveAvgPool": 'Pooling(x, "average", x.dims[1:]) for a global average',
+    "AdaptiveAvgPool": 'Resize(x, size, mode="area"), or Reduction(x, "mean", axes) for a global average',
+    "MaxUnpool": "Unpooling(x, original, kernel_size)",
     "BatchNorm": "BatchNormalization(x)",
     "SyncBatchNorm": "BatchNormalization(x), whose statistics span all ranks",
+    "InstanceNorm": "InstanceNorm(x)",
+    "LocalResponseNorm": "LocalResponseNormalization(x, size)",
+    "MultiheadAttention": "MultiHeadAttention(x, num_heads)",
     "Flatten": "Reshape(x, -1). FullyConnected flattens its input by itself",
     "Unflatten": "Reshape(x, dims)",
-    "ReLU": "Relu(x)",
-    "LeakyReLU": "LeakyRelu(x)",
-    "ELU": "Elu(x)",
-    "GELU": "Gelu(x)",
+    "ZeroPad": "Pad(x, padding)",
+    "ConstantPad": "Pad(x, padding, value=value)",
+    "ReflectionPad": 'Pad(x, padding, "reflect")',
+    "ReplicationPad": 'Pad(x, padding, "edge")',
+    "CircularPad": 'Pad(x, padding, "wrap")',
+    "ReLU6": "Clamp(x, 0, 6)",
+    "Hardtanh": "Clamp(x, -1, 1)",
     "CrossEntropyLoss": "SoftmaxCrossEntropy(scores, labels)",
+    "NLLLoss": "SoftmaxCrossEntropy(scores, labels), on the scores before the softmax",
     "MSELoss": "MeanSquaredError(prediction, truth)",
+    "L1Loss": "MeanAbsoluteError(prediction, truth)",
+    "BCELoss": "BinaryCrossEntropy(probabilities, truth)",
+    "BCEWithLogitsLoss": "SigmoidBinaryCrossEntropy(logits, truth)",
     "Parameter": "WeightsLayer(dims)",
     "Sequential": "Model(last), where each layer was given its parent",
     "Module": "Model(outputs, loss=loss)",
-    "Adagrad": "AdaGrad(learn_rate)",
     "AdamW": "Adam(learn_rate, adamw_weight_decay=0.01)",
     "cat": "Concatenation(a, b, axis=0) for dim=1, since axis does not count the batch",
+    "where": "Select(condition, a, b)",
+    "interpolate": "Resize(x, size)",
+}
+
+#: By the name of a tensor's attribute or method. These are also functions of ``torch``.
+METHODS = {
+    **dict.fromkeys(["shape", "size"], "x.dims, which leaves out the batch axis"),
+    **dict.fromkeys(["view", "reshape", "flatten"], "lb.Reshape(x, dims), without the batch axis"),
+    **dict.fromkeys(["T", "mT", "transpose", "permute"], "lb.Transpose(x, axes), without the batch axis"),
+    **{name: f'lb.Reduction(x, "{name}", axes)' for name in ("sum", "mean", "max", "min")},
+    **dict.fromkeys(["squeeze", "unsqueeze", "chunk", "split"], "an index, as in x[:, 0] or x[:, None]"),
+    **dict.fromkeys(["repeat", "expand", "tile"], "lb.Tessellate(x, dims)"),
+    "masked_fill": "lb.Select(mask, value, x)",
+    "detach": "lb.StopGradient(x)",
 }
 
 #: Our keywords for each of PyTorch's. Each applies to the classes that have the keyword that it starts with.
@@ -41,18 +66,33 @@ KEYWORDS = {
     "momentum": "decay=1 - momentum",
     "p": "keep_prob=1 - p",
     "dim": "axis, which does not count the batch: dim=1 is axis=0",
+    "keepdim": "keepdims",
+    "affine": "has_scale and has_bias",
+    "elementwise_affine": "has_scale",
+    "is_causal": "causal",
+    "dropout_p": "dropout",
+    "attn_mask": "mask, or bias for one that is added",
+    "key_padding_mask": "lengths",
     "normalized_shape": "start_dim=-len(normalized_shape)",
     "proj_size": "projection_size",
     "lr": "learn_rate",
     "alpha": "decay_rate",
     "betas": "beta1 and beta2",
 }
-INFERRED = {"in_channels", "in_features", "num_features", "input_size"}
+INFERRED = {"in_channels", "in_features", "num_features", "input_size", "num_channels", "embed_dim"}
 
 
-def class_hint(name: str) -> str:
-    ours = CLASSES.get(re.sub(r"[123]d$", "", name))
-    return f". That is PyTorch's name: write lb.{ours}" if ours else ""
+def class_hint(name: str, ours: Iterable[str]) -> str:
+    """For a name that ``lbref`` lacks. Many of ``ours`` differ from PyTorch's only in their capitals."""
+    spellings = {own.lower(): own for own in ours if own[0].isupper()}
+    if found := CLASSES.get(re.sub(r"[123]d$", "", name)):
+        return f". That is PyTorch's name: write lb.{found}"
+    found = spellings.get(name.lower().replace("_", ""))
+    return attribute_hint(name) or (f". That is PyTorch's name: write lb.{found}" if found else "")
+
+
+def attribute_hint(name: str) -> str:
+    return f". That is PyTorch's name: write {METHODS[name]}" if name in METHODS else ""
 
 
 def keyword_hint(kind: type, keyword: str) -> str:
@@ -60,7 +100,11 @@ def keyword_hint(kind: type, keyword: str) -> str:
     taken = {name for init in constructors for name in inspect.signature(init).parameters}
     if keyword in INFERRED:
         return ": leave it out, since a layer reads its input's dims from its parent"
+    if keyword == "batch_first":
+        return ": leave it out, since the batch axis is always the first"
     ours = KEYWORDS.get(keyword, "")
+    if keyword in ("dim", "axis") and "axes" in taken:
+        ours = KEYWORDS["dim"].replace("axis", "axes")
     return f". That is PyTorch's name: write {ours}" if re.split(r"\W", ours)[0] in taken else ""
 
 

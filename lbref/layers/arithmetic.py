@@ -4,19 +4,20 @@ from typing import Any
 
 from .. import ops
 from .base import Layer, Lowering
+from .entrywise import as_layer
 from .graph import Tensor
 
 
 class MatMul(Layer):
     """``a @ b`` for each sample, as in NumPy: dims (..., I, K) and (..., K, J) give (..., I, J).
 
-    A parent with the one dim (K,) is a vector.
+    A parent with the one dim (K,) is a vector. Either may be a NumPy array, which is not trained.
     """
 
     op = ops.MatMul()
 
     def __init__(self, a: Layer, b: Layer, **options: Any) -> None:
-        super().__init__(a, b, **options)
+        super().__init__(as_layer(a), as_layer(b), **options)
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
         a, b = parents

@@ -17,6 +17,7 @@ from .ancestors import LISTED, Ancestors
 from .graph import Graph, Tensor, blame
 from .initializers import Fans, Initializer, as_initializer
 from .operators import Operators
+from .signatures import is_operand, require_flags, spelled_out
 from .strategy import ParallelStrategy, with_layout
 
 Dims = tuple[int | None, ...]  # a sample's shape; None leaves an axis free
@@ -109,6 +110,15 @@ class Layer(Operators):
     shorthands: ClassVar[tuple[str, ...]] = ("hint_layer",)
     #: It is only a description, so ranks that are threads of one process need no copies of it.
     shared_between_threads = True
+    #: What ``help`` shows as the constructor's arguments.
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls) -> None:
+        cls.__signature__ = spelled_out(cls.__mro__[: cls.__mro__.index(Layer) + 1])
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        require_flags(cls, arguments, keywords)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -184,19 +194,11 @@ class Layer(Operators):
     @classmethod
     def arguments(cls) -> tuple[dict[str, inspect.Parameter], dict[str, inspect.Parameter]]:
         """The constructor's operands and its settings, with those that it passes on to its base class."""
-        found: dict[str, inspect.Parameter] = {}
-        for base in cls.__mro__[: cls.__mro__.index(Layer)]:
-            if "__init__" in vars(base):
-                _, *own = inspect.signature(vars(base)["__init__"]).parameters.values()
-                named = {p.name: p for p in own if p.kind is not p.VAR_KEYWORD}
-                found = named | found
-                if not any(p.kind is p.VAR_POSITIONAL and not _is_operand(p) for p in own):
-                    break
         others = {*cls.shorthands, *inspect.signature(Layer.__init__).parameters}
-        kept = [p for name, p in found.items() if name not in others]
+        kept = [p for p in inspect.signature(cls).parameters.values() if p.name not in others]
         return (
-            {p.name: p for p in kept if _is_operand(p)},
-            {p.name: p for p in kept if not _is_operand(p) and p.kind is not p.VAR_POSITIONAL},
+            {p.name: p for p in kept if is_operand(p)},
+            {p.name: p for p in kept if not is_operand(p) and p.kind is not p.VAR_KEYWORD},
         )
 
     def settings(self) -> dict[str, Any]:
@@ -250,11 +252,6 @@ class Layer(Operators):
         graph.results = dict(enumerate(outputs))
         return graph, outputs
 
-    def __matmul__(self, other: "Layer") -> "Layer":
-        from .arithmetic import MatMul
-
-        return MatMul(self, other)
-
     def __getitem__(self, index: Any) -> "Layer":
         from .shapes import subscript
 
@@ -277,10 +274,6 @@ class Part(Layer):
 
     def _probe(self) -> list[tuple[Dims, np.dtype]]:
         return [self.operands[0].output_types[self.index]]
-
-
-def _is_operand(parameter: inspect.Parameter) -> bool:
-    return re.search(r"\bLayer\b", str(parameter.annotation)) is not None
 
 
 def as_strategy(given: Any) -> ParallelStrategy | None:

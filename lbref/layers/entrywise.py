@@ -17,9 +17,14 @@ from .sources import Constant, WeightsLayer
 
 def as_layer(value: Any) -> Any:
     """A number or an array as a layer that gives it for every sample."""
+    if isinstance(value, bool):
+        raise TypeError(
+            f"a parent is {value}. == and != compare the layers themselves, so write lb.Equal(a, b) or "
+            f"lb.NotEqual(a, b). For a constant, write {int(value)}"
+        )
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub":
         if not value.ndim:
-            return as_layer(value.item())
+            return as_layer(value.item() + 0)
         fixed = Weight(value.shape, ValueInitializer(np.array(value, float)), (1, 1), trainable=False)
         return WeightsLayer(value.shape, weights={"values": fixed})
     return Constant(value, (), integer=isinstance(value, Integral)) if isinstance(value, Real) else value

@@ -1,14 +1,16 @@
 """Python's operators on layers: ``h + g``, ``2 * h``, ``h > 0``. Only ``==`` and ``!=`` compare identity."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ..pytorch_names import attribute_hint
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        from . import entrywise
+        from .. import layers
 
-        return getattr(entrywise, name)(*(operands[::-1] if reflected else operands))
+        return getattr(layers, name)(*(operands[::-1] if reflected else operands))
 
     return method
 
@@ -28,8 +30,14 @@ class Operators:
     __floordiv__, __rfloordiv__ = _both_ways("FloorDivide")
     __mod__, __rmod__ = _both_ways("Mod")
     __pow__, __rpow__ = _both_ways("Pow")
+    __matmul__, __rmatmul__ = _both_ways("MatMul")
     __and__, __rand__ = _both_ways("LogicalAnd")
     __or__, __ror__ = _both_ways("LogicalOr")
     __xor__, __rxor__ = _both_ways("LogicalXor")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("Less", "LessEqual", "Greater", "GreaterEqual"))
     __neg__, __abs__, __invert__ = map(_operator, ("Negative", "Abs", "LogicalNot"))
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{attribute_hint(name)}")
