@@ -1,12 +1,14 @@
 """The ```python blocks of each page run as one script."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import lbref as lb
 from tests.conftest import available
 
 ROOT = Path(__file__).parent.parent
@@ -28,3 +30,13 @@ def test_the_examples_run(page, tmp_path):
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_every_layer_has_an_example_in_the_reference():
+    examples = runpy.run_path(ROOT / "book/_ext/layer_examples.py")
+    layers = {
+        name for name, kind in vars(lb).items() if isinstance(kind, type) and issubclass(kind, lb.Layer)
+    }
+    assert examples["CALLS"].keys() == layers - {"Layer"}
+    for name in examples["CALLS"]:
+        assert f"y = lb.{name}(" in "".join(examples["session"](name))
