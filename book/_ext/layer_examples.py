@@ -67,6 +67,7 @@ SECTIONS = {
     "shapes": """
         Identity(x)
         StopGradient(x)
+        IdentityZero(x)
         Reshape(matrix, (3, -1))
         Transpose(matrix, (1, 0))
         Slice(matrix, axis=1, step=2)

@@ -1,7 +1,7 @@
 """What the course's notebooks call: ``check`` judges an exercise, and ``source`` shows the library's code."""
 
 from . import exercises
-from .checking import EXERCISES, Verdict, check
+from .checking import EXERCISES, Verdict, check, with_peak_memory
 from .claims import claim
 from .halos import halo_explorer
 from .listing import source
@@ -17,4 +17,5 @@ __all__ = [
     "has_onednn",
     "seconds",
     "source",
+    "with_peak_memory",
 ]
