@@ -20,6 +20,9 @@ def lines(x: Any, series: Series, xlabel: str, ylabel: str, log: str = "") -> An
     panel.set(xlabel=literal(xlabel), ylabel=literal(ylabel), **{f"{axis}scale": "log" for axis in log})
     if "x" not in log and np.asarray(x).dtype.kind == "i":
         panel.xaxis.get_major_locator().set_params(integer=True)
+    elif np.asarray(x).dtype.kind == "i" and len(x) < 12:
+        panel.set_xticks(x, [f"{value:,}" for value in x])
+        panel.set_xticks([], minor=True)
     if len(series) > 1:
         drawing.legend(loc="outside right upper", frameon=False)
     return drawing

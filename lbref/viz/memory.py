@@ -19,7 +19,9 @@ def plot_memory(
     drawing, (left, right) = figure(1, 2, size=(9.5, 3.4), sharex=True, sharey=True)
     colours = dict(zip(live, PALETTE))
     live = {role: values for role, values in live.items() if any(values)} or live
-    unit, scale = ("MB", 1e6) if max((block[4] for block in blocks), default=0) > 1e6 else ("kB", 1e3)
+    unit, scale = (
+        ("MB", 1e6) if max((block[3] + block[4] for block in blocks), default=0) > 1e6 else ("kB", 1e3)
+    )
     series = [[value / scale for value in values] for values in live.values()]
     left.stackplot(
         range(len(series[0])), series, labels=list(live), colors=[*map(colours.get, live)], step="mid"

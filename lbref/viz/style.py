@@ -81,7 +81,8 @@ class Table(str):
 
 
 def _element(tag: str, text: str) -> str:
-    return f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>'
+    wrap = "normal" if len(text) > 24 else "nowrap"  # a browser would break 1e-07 at its hyphen
+    return f'<{tag} style="text-align:left;padding:2px 0.6em;white-space:{wrap}">{html.escape(text)}</{tag}>'
 
 
 def _cell(value: Any) -> str:

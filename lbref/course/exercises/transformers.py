@@ -76,7 +76,7 @@ def top_k_probabilities(answer: Any, rng: Rng) -> None:
     (scores,) = normal(rng, (9,))
     kept, expected = scores.argsort()[-k:], np.zeros(9)
     expected[kept] = ops.Softmax().forward(scores[None, kept] / temperature)[0][0]
-    expect_close("the probabilities", answer(scores, temperature, k), expected)
+    expect_close("the result", answer(scores, temperature, k), expected)
 
 
 @exercise(
@@ -86,7 +86,7 @@ def top_k_probabilities(answer: Any, rng: Rng) -> None:
 def split_heads(answer: Any, rng: Rng) -> None:
     length, heads, width = sizes(rng, 3)
     (x,) = normal(rng, (length, heads * width))
-    expect_close("the heads", answer(x, heads), np.stack(np.hsplit(x, heads)))
+    expect_close("the result", answer(x, heads), np.stack(np.hsplit(x, heads)))
 
 
 @exercise("Take x[start : start + most] in a loop.", "The last part may be short: weigh each by its share.")
