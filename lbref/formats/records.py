@@ -165,7 +165,7 @@ def layer_record(network: Network, layer: Any, arrays: dict[str, Array]) -> dict
     return {
         "name": name,
         "type": kind,
-        "parents": [parent and network.names[parent] for parent in layer.operands],
+        "parents": list(map(network.names.get, layer.operands)),
         "settings": settings,
         "weights": [[own, network.keys[weight]] for own, weight in layer.weights.items()],
         "dtype": "int64" if isinstance(layer, Input) and layer.integer else own,

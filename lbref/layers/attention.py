@@ -66,9 +66,10 @@ class MultiHeadAttention(AttentionLayer):
     def setup(self) -> None:
         super().setup()
         x, memory, _ = self.operands
-        for name, dims in {"the input": x.dims, "memory": (memory or x).dims}.items():
+        memory = x if memory is None else memory
+        for name, dims in {"the input": x.dims, "memory": memory.dims}.items():
             require(len(dims) == 2 and dims[1], f"{name} must have dims (time, a fixed width), got {dims}")
-        width, source = x.dims[1], (memory or x).dims[1]
+        width, source = x.dims[1], memory.dims[1]
         for role, inputs in {"query": width, "key": source, "value": source, "output": width}.items():
             self.declare(f"{role}_matrix", (width, inputs), GlorotUniformInitializer(), (inputs, width))
             if self.has_bias:

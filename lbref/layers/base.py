@@ -215,7 +215,8 @@ class Layer(Operators):
             before = [name for name, p in known.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
             after = {name: value for name, value in settings.items() if name not in before}
             return cls(*[settings[name] for name in before], *operands, **after, **options)
-        require(not any(operands[len(parents) :]), f"it takes {len(parents)} parents, got {len(operands)}")
+        fits = all(operand is None for operand in operands[len(parents) :])
+        require(fits, f"it takes {len(parents)} parents, got {len(operands)}")
         return cls(**dict(zip(parents, operands)), **settings, **options)  # type: ignore[arg-type]
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -238,7 +239,8 @@ class Layer(Operators):
     def _lower_alone(self, free_size: int) -> tuple[Graph, tuple[Tensor, ...]]:
         real, batch = np.dtype(np.float64), 2
         parents = [
-            p and Tensor("", (batch, *fill(p.dims, free_size)), p.output_types[0][1]) for p in self.operands
+            None if p is None else Tensor("", (batch, *fill(p.dims, free_size)), p.output_types[0][1])
+            for p in self.operands
         ]
         weights = {key: Tensor(key, weight.shape, real) for key, weight in self.weights.items()}
         graph = Graph(inputs={str(i): x for i, x in enumerate(parents) if x}, weights=weights)

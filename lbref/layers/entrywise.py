@@ -81,7 +81,17 @@ class OfTwo(Entrywise):
         super().__init__(a, b, **options)
 
 
-def _layer(op: ops.Formula) -> type[Any]:
+class Condition:
+    """Python would take any layer for true, and so ``max(h, g)`` for g, and ``0 < h < 1`` for ``h < 1``."""
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"{self!r} is a layer, so it is neither true nor false. For if, max and min, write lb.Select, "
+            "lb.Maximum and lb.Minimum. For and, or and not, write &, | and ~, as in (0 < h) & (h < 1)"
+        )
+
+
+def _layer(op: ops.Formula, *mixins: type) -> type[Any]:
     """The layer of a formula that has no settings."""
     base, shapes = OfOne, "It has its parent's dims, and no weights."
     if len(inspect.signature(op.value).parameters) == 2:
@@ -89,9 +99,8 @@ def _layer(op: ops.Formula) -> type[Any]:
             OfTwo,
             "Each parent may be a number. Their dims broadcast as in NumPy. It has no weights.",
         )  # type: ignore[assignment]
-    return type(
-        type(op).__name__, (base,), {"op": op, "__doc__": f"{op.__doc__}\n\n{shapes}", "__module__": __name__}
-    )
+    members = {"op": op, "__doc__": f"{op.__doc__}\n\n{shapes}", "__module__": __name__}
+    return type(type(op).__name__, (*mixins, base), members)
 
 
 Add = _layer(ops.Add())
@@ -133,17 +142,17 @@ Atanh = _layer(ops.Atanh())
 Erf = _layer(ops.Erf())
 ErfInv = _layer(ops.ErfInv())
 
-Equal = _layer(ops.Equal())
-NotEqual = _layer(ops.NotEqual())
-Less = _layer(ops.Less())
-LessEqual = _layer(ops.LessEqual())
-Greater = _layer(ops.Greater())
-GreaterEqual = _layer(ops.GreaterEqual())
-IsNaN = _layer(ops.IsNaN())
-LogicalNot = _layer(ops.LogicalNot())
-LogicalAnd = _layer(ops.LogicalAnd())
-LogicalOr = _layer(ops.LogicalOr())
-LogicalXor = _layer(ops.LogicalXor())
+Equal = _layer(ops.Equal(), Condition)
+NotEqual = _layer(ops.NotEqual(), Condition)
+Less = _layer(ops.Less(), Condition)
+LessEqual = _layer(ops.LessEqual(), Condition)
+Greater = _layer(ops.Greater(), Condition)
+GreaterEqual = _layer(ops.GreaterEqual(), Condition)
+IsNaN = _layer(ops.IsNaN(), Condition)
+LogicalNot = _layer(ops.LogicalNot(), Condition)
+LogicalAnd = _layer(ops.LogicalAnd(), Condition)
+LogicalOr = _layer(ops.LogicalOr(), Condition)
+LogicalXor = _layer(ops.LogicalXor(), Condition)
 
 Relu = _layer(ops.Relu())
 Selu = _layer(ops.Selu())

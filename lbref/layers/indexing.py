@@ -196,7 +196,7 @@ class Crop(Layer):
     def setup(self) -> None:
         parent, _, like = self.operands
         require((self.size is None) != (like is None), "give either size or like")
-        self.size = None if like else as_dims(per_dim("size", self.size, parent), what="size")
+        self.size = None if like is not None else as_dims(per_dim("size", self.size, parent), what="size")
 
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
         x, position, like = parents

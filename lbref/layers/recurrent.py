@@ -72,8 +72,8 @@ class Recurrent(Layer):
                     self.declare(f"{key}_l{layer}{suffix}", shape, uniform, (shape[-1], shape[0]))
             features = width * len(self.directions)
         states = self.num_layers * len(self.directions)
-        require_shape("initial_hidden", self.operands[1] and self.operands[1].dims, (states, width))
-        require_shape("initial_cell", self.operands[3] and self.operands[3].dims, (states, size))
+        require_shape("initial_hidden", getattr(self.operands[1], "dims", None), (states, width))
+        require_shape("initial_cell", getattr(self.operands[3], "dims", None), (states, size))
 
     def lower(self, emit: Lowering, *parents: Any) -> tuple[Tensor, ...]:
         x, hidden, lengths, cell = parents

@@ -98,7 +98,7 @@ class Tessellate(Layer):
         if self.target is None:
             counts = tuple(np.multiply(sizes, repeats).tolist())  # type: ignore[arg-type]
         else:
-            counts = sized(self.target, self.operands[1] or self.operands[0], like or x)
+            counts = sized(self.target, self.parents[-1], like or x)
         return resampled(emit, reshaped(emit, x, sizes), list(map(tables.tiling, sizes, counts)))
 
 
@@ -157,7 +157,7 @@ class Resize(Layer):
         require(len(given) == 1, "give one of size, scale_factor and like")
         agree = not self.align_corners or self.coordinates == "align_corners"
         require(agree, f"align_corners=True contradicts coordinates={self.coordinates!r}")
-        if like:
+        if like is not None:
             require(len(like.dims) == len(parent.dims), f"dims {parent.dims} cannot become like {like.dims}")
         elif self.size is not None:
             self.size = as_dims(per_dim("size", self.size, parent), what="size")

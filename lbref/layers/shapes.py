@@ -48,11 +48,12 @@ class Reshape(Layer):
     ) -> None:
         hint_layer = like if dims is None and hint_layer is None else hint_layer
         require((dims is None) != (hint_layer is None), "Reshape: give either dims or a hint_layer")
-        self.target = hint_layer.dims if hint_layer else tuple(dims) if np.iterable(dims) else (dims,)
-        if (not like and self.target.count(None) + self.target.count(-1) < 2) or None not in self.target:
+        dims = dims if hint_layer is None else hint_layer.dims
+        self.target = tuple(dims) if np.iterable(dims) else (dims,)
+        if (like is None and self.target.count(None) + self.target.count(-1) < 2) or None not in self.target:
             self.op = ops.Reshape(tuple(-1 if size is None else size for size in self.target))
             self.target, like = self.op.dims, None
-        super().__init__(parent, *filter(None, [like]), **options)
+        super().__init__(parent, *([] if like is None else [like]), **options)
 
     def settings(self) -> dict[str, Any]:
         return {"dims": self.target}

@@ -14,7 +14,7 @@ from .graph import Tensor, blame
 def as_dims(dims: Any, hint_layer: Layer | None = None, free: bool = False, what: str = "dims") -> Any:
     """Dims as a tuple, taken from a hint layer if there is one."""
     require((dims is None) != (hint_layer is None), f"give either {what} or a hint_layer")
-    dims = hint_layer.dims if hint_layer else dims if np.iterable(dims) else (dims,)
+    dims = hint_layer.dims if hint_layer is not None else dims if np.iterable(dims) else (dims,)
     return tuple(None if free and size is None else require_count(what, size) for size in dims)
 
 

@@ -174,11 +174,11 @@ class Layout:
     def describe(self, name: str) -> str:
         """A layer's grid, what its axis "tensor" cuts, and its stage of ZeRO."""
         layer = self.network.layers.get(name)
-        keys = [self.network.keys[weight] for weight in layer.weights.values()] if layer else []
+        keys = [self.network.keys[weight] for weight in layer.weights.values()] if layer is not None else []
         stages = {self.shardings[key].stage for key in keys if key in self.shardings}
         sums = {
             self._features[node].letter not in node.axes.outputs[0].letters
-            for node in (layer.sketch.nodes if layer else ())
+            for node in (() if layer is None else layer.sketch.nodes)
             if node in self._features and node.axes
         }
         how = " then ".join(
@@ -200,7 +200,7 @@ class Layout:
 
     def joins_collectively(self, name: str) -> bool:
         layer = self.network.layers.get(name)
-        return ((layer and self.strategy(layer)) or self.default).collective_join
+        return ((layer is not None and self.strategy(layer)) or self.default).collective_join
 
 
 def sub_grids(strategies: Iterable[ParallelStrategy], size: int) -> dict[int, range]:

@@ -47,7 +47,7 @@ def cut_features(
     for node, layer in zip(nodes, layers):
         inputs = {i: same.get(x, x) for i, x in enumerate(node.inputs) if same.get(x, x) in data}
         data.update(node.outputs if inputs else ())
-        if layer and inputs and (axes := node.axes):
+        if layer is not None and inputs and (axes := node.axes):
             arriving = {i: axis_of.get(x) for i, x in inputs.items()}
             if letter := _followed(node, axes, arriving) or _begun(node, axes, arriving):
                 letters[node] = letter
@@ -56,7 +56,7 @@ def cut_features(
 
     # What no data leads to, such as a dropout mask, is made where it is wanted.
     for node, layer in zip(reversed(nodes), reversed(layers)):
-        if layer and (axes := node.axes):
+        if layer is not None and (axes := node.axes):
             y = node.outputs[0]
             if y not in data and y in axis_of and (wanted := axes.outputs[0].along[axis_of[y]]) in axes.plain:
                 letters[node] = wanted

@@ -31,6 +31,8 @@ X, SEQUENCE = lb.Input((3, 8, 8)), lb.Input((5, 4))
         (lambda: lb.GRU(SEQUENCE, 4, 8, 2), "bidirectional must be True or False, got 2"),
         (lambda: lb.Select(X == 0, X, 1), "write lb.Equal"),
         (lambda: X * (X != 0), "write lb.Equal.*lb.NotEqual"),
+        (lambda: max(X, X * 2), "neither true nor false.*lb.Maximum"),
+        (lambda: 0 < X < 1, r"\(0 < h\) & \(h < 1\)"),
         (lambda: lb.SGD(lr=0.1), "write learn_rate"),
         (lambda: lb.Adam(betas=(0.9, 0.99)), "write beta1 and beta2"),
         # Advice would be wrong here: these classes have nothing by our name either.

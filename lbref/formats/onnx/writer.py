@@ -74,9 +74,9 @@ def _nodes(add: Builder) -> tuple[str, ...]:
     known = writer is not None and not (isinstance(layer, Apply) and layer.weights)
     known &= type(layer).lower.__module__.startswith(Layer.__module__.rpartition(".")[0])
     supported(known, f"ONNX has no operator for {type(op if isinstance(layer, Apply) else layer).__name__}")
-    parents = [parent and add.tensors[parent] for parent in layer.operands]
+    parents = [None if parent is None else add.tensors[parent] for parent in layer.operands]
     for position, parent in enumerate(layer.operands):
-        if parent and parent.integer and not add.is_exact(position):
+        if parent is not None and parent.integer and not add.is_exact(position):
             parents[position] = add.Cast(parents[position], to=add.real)
     return as_tuple(writer(add, *parents))
 

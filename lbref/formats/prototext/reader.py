@@ -121,7 +121,10 @@ class _Reader(Topology):
 
     def _make(self, name: str) -> None:
         proto, kind = self.protos[name], self.kinds[name]
-        parents = [self.pieces.get((parent, name)) or self.made[parent] for parent in self.parents[name]]
+        parents = [
+            self.pieces[parent, name] if (parent, name) in self.pieces else self.made[parent]
+            for parent in self.parents[name]
+        ]
         parents = parents if kind in TAKE_SCALARS else [like(x, x.dims or (1,)) for x in parents]
         dtype = "float64" if DATATYPE[proto.datatype] == "DOUBLE" else "float32"
         options: dict[str, Any] = {"name": name, "dtype": None if dtype == self.dtype else dtype}

@@ -173,7 +173,7 @@ class Trainer:
 
     def _switched(self, names: Sequence[str]) -> set[str]:
         """What to freeze for these layers. In LBANN, a frozen batch norm goes on measuring its batches."""
-        found = list(filter(None, self._layers(names)))
+        found = [layer for layer in self._layers(names) if layer is not None]
         weights = self.network.held(layer.name for layer in found).intersection(self.network.trainable())
         return weights | {layer.name for layer in found if isinstance(layer, IdentityZero)}
 

@@ -164,7 +164,7 @@ class Writer:
         """It is written first if need be, as are the layers that a writer makes to stand for another."""
         if layer not in self.written:
             supported(type(layer) in WRITERS, f"LBANN has no layer {type(layer).__name__}")
-            parents = [x and self.name_of(x) for x in layer.operands]
+            parents = [None if x is None else self.name_of(x) for x in layer.operands]
             first, result = len(self.model.layer), WRITERS[type(layer)](self, layer, *parents)
             if layer.weights and not isinstance(result, Layer):
                 owner = next(x for x in reversed(self.model.layer[first:]) if not x.HasField("reshape"))

@@ -181,7 +181,8 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
     terms = {y: graph.places.pop(y) for y in graph.updates.values()} if adds else {}
 
     seeds = {
-        graph.results[layer] if layer else graph.objective: None if layer else 1.0 for layer in request.seeds
+        graph.objective if layer is None else graph.results[layer]: 1.0 if layer is None else None
+        for layer in request.seeds
     }
     weights, inputs = [graph.weights[key] for key in graph.gradients], list(graph.inputs.values())
     tapped = [node for node in graph.nodes if isinstance(node.op, request.taps)]

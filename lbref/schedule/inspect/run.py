@@ -190,7 +190,7 @@ class Run:
 
     def _seed(self, execution: Execution, seeds: Mapping[Layer | None, Any]) -> None:
         """Put this rank's part of each error signal where backward starts."""
-        given = {layer: dy for layer, dy in seeds.items() if layer}
+        given = {layer: dy for layer, dy in seeds.items() if layer is not None}
         if given:
             named = {self.network.name(layer): dy for layer, dy in given.items()}
             execution.placement.agree("backward", named, self.engine.state)

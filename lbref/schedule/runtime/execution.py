@@ -221,7 +221,9 @@ class Execution:
 
     def total(self, layer: Layer | None = None) -> float:
         """This rank's term of the sum of a layer's output, or of the objective."""
-        return sum([self.term(graph.results[layer] if layer else graph.objective) for graph in self._graphs])
+        return sum(
+            [self.term(graph.objective if layer is None else graph.results[layer]) for graph in self._graphs]
+        )
 
     def measure(self) -> Sequence[float]:
         """The loss, and the sums of squares of the gradients and of the next running statistics."""

@@ -135,7 +135,7 @@ def write_tessellate(add: Builder, x: str, like: str | None) -> str:
     wide, own = add.aligned([x], [len(dims), len(layer.dims)])[0], (1,) * (len(layer.dims) - len(dims)) + dims
     if layer.target is None:
         return add.Tile(wide, [1, *layer.repeats])
-    shape = add.sized([1, *layer.target], like or x, layer.operands[1] or layer.operands[0])
+    shape = add.sized([1, *layer.target], like or x, layer.parents[-1])
     for axis, (size, count) in enumerate(zip(own, layer.dims), 1):
         if size != 1 and (size != count or size is None):
             places = add.Range(0, add.Gather(shape, axis), 1)

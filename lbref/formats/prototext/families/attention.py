@@ -30,16 +30,14 @@ def attend(layer: Any, q: Layer, k: Layer, v: Layer, lengths: Any, bias: Any = N
     start = keys - queries if layer.causal else 0
     q, k = (rotated(q, start), rotated(k, 0)) if layer.rotary else (q, k)
     scores = q @ layers.Transpose(k, (0, 2, 1)) * (width**-0.5 if layer.scale is None else layer.scale)
-    scores = scores + bias if bias else scores
-    limits = [
-        layer.causal and constant(np.tri(queries, keys, start)),
-        lengths and constant(np.arange(keys)) < lengths,
-        bias and bias > -np.inf,
-    ]
-    for visible in filter(None, limits):
+    scores = scores if bias is None else scores + bias
+    limits: list[Layer] = [constant(np.tri(queries, keys, start))] if layer.causal else []
+    limits += [] if lengths is None else [constant(np.arange(keys)) < lengths]
+    limits += [] if bias is None else [bias > -np.inf]
+    for visible in limits:
         scores = Select(visible, scores, HIDDEN)
     weights: Layer = layers.Softmax(scores, -1)
-    for visible in filter(None, limits[start >= 0 :]):  # those that can hide every key
+    for visible in limits[layer.causal and start >= 0 :]:  # those that can hide every key
         weights = Select(visible, weights, 0.0)
     weights = layers.Dropout(weights, 1 - layer.dropout) if layer.dropout else weights
     return layers.Reshape(layers.Transpose(weights @ v, (1, 0, 2)), (queries, -1))
@@ -51,7 +49,8 @@ def write_multi_head_attention(layer: Any, x: Layer, memory: Layer | None, lengt
         own = {key.removeprefix(f"{role}_"): w for key, w in layer.weights.items() if key.startswith(role)}
         return layers.ChannelwiseFullyConnected(source, x.dims[1], layer.has_bias, weights=own)
 
-    q, k, v = project("query", x), project("key", memory or x), project("value", memory or x)
+    memory = x if memory is None else memory
+    q, k, v = project("query", x), project("key", memory), project("value", memory)
     return project("output", attend(layer, q, k, v, lengths))
 
 

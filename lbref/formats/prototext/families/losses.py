@@ -57,7 +57,7 @@ def read_cross_entropy(p: Any, options: Options, prediction: Layer, truth: Layer
         indices(like(truth, tuple(positions))),
         logits(prediction) or (None, [], 0),
     )
-    if scores and order == [classes, *sorted(order[1:])]:
+    if scores is not None and order == [classes, *sorted(order[1:])]:
         labels = Select((labels >= 0) * (labels < count), labels, -1)  # type: ignore[operator]
         return layers.SoftmaxCrossEntropy(
             scores, labels, classes, ignore_index=-1, reduction="sum", **options
@@ -101,7 +101,7 @@ def valid(layer: Any, labels: Layer) -> Layer | None:
     """Which labels count, unless all do."""
     ignored, lengths = layer.op.ignore_index, layer.operands[2]
     kept = None if ignored is None else layers.NotEqual(labels, ignored)
-    if not lengths:
+    if lengths is None:
         return kept
     within = constant(np.indices(fixed(labels))[0]) < lengths
     return kept * within if kept else within
