@@ -1,4 +1,4 @@
-"""An example of each layer, for the layer reference. They are run, so the shapes and values shown are true."""
+"""An example of each layer, for the layer reference. They are run to get the shapes and values shown."""
 
 import ast
 import inspect

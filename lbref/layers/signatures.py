@@ -10,7 +10,7 @@ def is_operand(parameter: Parameter) -> bool:
 
 
 def spelled_out(classes: tuple[type, ...]) -> Signature:
-    """A constructor's signature, in which ``*settings`` has become the arguments of the next of ``classes``."""
+    """A constructor's signature, with the arguments of the next of ``classes`` for its ``*settings``."""
     found: dict[str, Parameter] = {}
     for kind in classes:
         if "__init__" in vars(kind):

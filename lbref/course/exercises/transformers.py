@@ -81,7 +81,7 @@ def top_k_probabilities(answer: Any, rng: Rng) -> None:
 
 @exercise(
     "A reshape never moves an entry. Which positions of x end up in head 0?",
-    "Rows of later positions land in earlier ones, past the causal mask. Reshape to (T, H, d), then transpose.",
+    "Later positions land in earlier rows, past the causal mask. Reshape to (T, H, d), then transpose.",
 )
 def split_heads(answer: Any, rng: Rng) -> None:
     length, heads, width = sizes(rng, 3)
