@@ -1,9 +1,13 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import lbref as lb
+from lbref.formats.onnx.evaluation import OPERATORS
 from lbref.ops.tables import COORDINATES
 from tests.formats.test_onnx_export import runtime
 from tests.networks import assert_same
@@ -241,6 +245,12 @@ REFUSED = {
 def test_the_unsupported_is_named(message):
     with pytest.raises(NotImplementedError, match=message):
         lb.import_onnx(REFUSED[message])
+
+
+def test_the_book_lists_exactly_the_operators_that_are_read():
+    page = (Path(__file__).parents[2] / "book/onnx.md").read_text(encoding="utf-8")
+    table = page.partition("| Kind | Operators |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"\b[A-Z]\w+", re.sub(r"(?m)^\|.*?\|", "", table))) == OPERATORS
 
 
 def test_one_error_lists_all_that_is_unsupported():
