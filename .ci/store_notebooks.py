@@ -30,7 +30,8 @@ for path in map(Path, sys.argv[1:]):
         cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
         for output in cell.outputs:
             if "text" in output:
-                output.text = re.sub(r"(?m)^lbref: compiling.*\n|^.*\r(?!$)", "", output.text)
+                shown = re.sub(r"(?m)^.*\r(?!$)", "", output.text)  # a bar's last state
+                output.text = re.sub(r"(?m)^lbref: compiling.*\n", "", shown)
         cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
         for data in (output.data for output in cell.outputs if "data" in output):
             if "image/png" in data:

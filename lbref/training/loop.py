@@ -150,7 +150,7 @@ def fit(
             engine.state.epoch_count += 1
             history.add(record)
             record |= history.add({f"validation_{name}": value for name, value in validate().items()})
-            bar.set_postfix(record, refresh=False)
+            bar.set_postfix({k.replace("validation_", "val_"): v for k, v in record.items()}, refresh=False)
             verdict = on_epoch(epoch, record) if on_epoch else None
             if verdict is False or verdict is np.False_:
                 break

@@ -49,10 +49,12 @@ def images(matrices: Series, xlabel: str = "column", ylabel: str = "row") -> Any
 
 def numbers(matrices: Series) -> Any:
     """Small matrices side by side, with every entry written out."""
-    shapes = np.array([np.shape(matrix) for matrix in matrices.values()])
-    size = (0.33 * shapes[:, 1].sum() + 0.5 * len(shapes), 0.33 * shapes[:, 0].max() + 0.5)
-    drawing, axes = figure(1, len(shapes), size, squeeze=False, width_ratios=shapes[:, 1])
-    for panel, (name, matrix) in zip(axes[0], matrices.items()):
+    # In cells. A panel is at least as wide as its title, and all are equally tall, so that cells match.
+    widths = [max(np.shape(matrix)[1], 0.27 * len(name)) for name, matrix in matrices.items()]
+    height = max(map(len, matrices.values()))
+    size = (0.35 * sum(widths) + 0.3 * len(widths), 0.35 * height + 0.4)
+    drawing, axes = figure(1, len(widths), size, squeeze=False, width_ratios=widths)
+    for panel, width, (name, matrix) in zip(axes[0], widths, matrices.items()):
         top = 1.8 * np.abs(matrix).max(initial=1)  # pale enough for black figures
         panel.pcolormesh(matrix, cmap=DIVERGING, vmin=-top, vmax=top, edgecolors="white")
         for (row, column), value in np.ndenumerate(matrix):
@@ -60,7 +62,8 @@ def numbers(matrices: Series) -> Any:
             panel.text(
                 column + 0.5, row + 0.5, f"{value:.3g}", ha="center", va="center", color=colour, size=9
             )
-        panel.set(aspect="equal", anchor="N", ylim=(len(matrix), 0))
+        spare = (width - np.shape(matrix)[1]) / 2
+        panel.set(aspect="equal", anchor="N", xlim=(-spare, width - spare), ylim=(height, 0))
         panel.set_title(literal(name), fontsize="medium")
         panel.set_axis_off()
     return drawing

@@ -45,7 +45,8 @@ def plot_graph(boxes: Sequence[Box], whose: str = "") -> Any:
         _write(panel, x, -0.9, title, weight="bold")
         for row, cell in enumerate(cells if title != last else ()):
             _write(panel, x, row, cell)
-    for _, run in groupby(range(len(boxes)), lambda row: boxes[row].group):
+    computed = [row for row, box in enumerate(boxes) if box.group]  # a constant does not break a fused run
+    for _, run in groupby(computed, lambda row: boxes[row].group):
         rows = list(run)
         if kernels := max((boxes[row].kernels for row in rows), key=len):
             panel.plot([starts[-1] - 0.1] * 2, [rows[0] - 0.25, rows[-1] + 0.25], color=GREEN, linewidth=2.5)
@@ -63,11 +64,20 @@ def plot_frame(boxes: Sequence[Box], layer: str, phase: str, tensors: Mapping[st
     rest.remove()
     for place, (name, x) in zip(grid, tensors.items()):
         x = np.asarray(x, float)
+        if not x.ndim:
+            _number(drawing.add_subplot(place), name, float(x))
+            continue
         picture = tiles(x[None] if x.ndim == 3 else x) if x.ndim > 2 else np.atleast_2d(x)
         aspect = "equal" if max(picture.shape) <= 12 * min(picture.shape) else "auto"
         heat_map(drawing.add_subplot(place), name, picture, aspect).set_axis_off()
     drawing.suptitle(literal(f"{layer}, {phase}"), weight="bold")
     return drawing
+
+
+def _number(panel: Any, title: str, value: float) -> None:
+    panel.text(0.5, 0.5, f"{value:.4g}", ha="center", va="center", size="xx-large")
+    panel.set_title(literal(title), fontsize="medium")
+    panel.set_axis_off()
 
 
 def _box_width(boxes: Sequence[Box]) -> float:

@@ -11,6 +11,13 @@ def progress_stream() -> TextIO:
     return sys.stdout if in_jupyter else sys.stderr
 
 
+def progress_note(text: str) -> None:
+    """A line of text, above any bar that is showing."""
+    from tqdm import tqdm
+
+    tqdm.write(text, file=progress_stream())
+
+
 def progress_bar(items: Collection[Any] | None = None, total: int | None = None, **options: Any) -> Any:
     """A ``tqdm`` bar. Its width is fixed, so that metrics after it cannot squeeze it."""
     from tqdm import tqdm

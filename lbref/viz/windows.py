@@ -1,56 +1,53 @@
 """What a sliding window reads."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .style import GREEN, GREY, ORANGE, SKY, figure, literal
 
-COLOURS = {"input": SKY, "padding": "#EEEEEE", "never read": GREY, "read now": ORANGE, "output": GREEN}
+COLOURS = {
+    "input": SKY,
+    "padding": "#E4E4E4",
+    "never read": GREY,
+    "read now": ORANGE,
+    "this output": GREEN,
+    "other outputs": "#CCEBE3",
+}
+INPUT, PADDING, UNREAD, NOW, THIS, OTHERS = range(len(COLOURS))
 
 
-def plot_windows(windows: Mapping[str, Any], output: int) -> Any:
-    """For each 2-d ``ops.window.Window``: its padded input above, and below the output that reads it.
+def plot_window(window: Any, output: int, title: str = "") -> Any:
+    """A 2-d ``ops.window.Window``: its padded input, beside the outputs.
 
-    ``output`` counts row by row, and wraps round.
+    ``output`` is the one that is marked. It counts row by row, and wraps round.
     """
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
 
-    padded = np.max([[a.before + a.inputs + a.after for a in window] for window in windows.values()], axis=0)
-    heights, widest = (padded[0], max(window.outputs[0] for window in windows.values())), padded[1]
-    size = (max(2.2 * len(windows), 5.6), 1.1 + 1.8 * sum(heights) / widest)
-    drawing, axes = figure(2, len(windows), size, squeeze=False, height_ratios=heights)
-    palette = ListedColormap([*COLOURS.values(), "#CCEBE3"])
-    for (above, below), (title, window) in zip(axes.T, windows.items()):
-        index = np.unravel_index(output % np.prod(window.outputs), window.outputs)
-        taps = [axis.positions() + axis.before for axis in window]
-        cells = np.full(window.inputs, 2)
-        cells = np.pad(cells, [(axis.before, axis.after) for axis in window], constant_values=1)
-        read = np.ix_(*map(np.unique, taps))
-        cells[read] %= 2  # an input that some window reads becomes 0, and padding stays 1
-        cells[np.ix_(*[along[i] for along, i in zip(taps, index)])] = 3
-        outputs = np.full(window.outputs, 5)
-        outputs[index] = 4
-        corner = [-axis.before for axis in window]
-        for panel, values, starts, tallest in (
-            (above, cells, corner, heights[0]),
-            (below, outputs, [0, 0], heights[1]),
-        ):
-            rows, columns = (start - 0.5 + np.arange(n + 1) for start, n in zip(starts, values.shape))
-            panel.pcolormesh(columns, rows, values, cmap=palette, vmin=-0.5, vmax=5.5, edgecolors="white")
-            # Every cell is drawn at the same size, so that sizes can be compared.
-            middle = columns.mean()
-            panel.set(xlim=(middle - widest / 2, middle + widest / 2), ylim=(rows[0] + tallest, rows[0]))
-            for ticks, edges in (panel.set_yticks, rows), (panel.set_xticks, columns):
-                ticks(range(0, int(edges[-1] + 0.5), 2))
-            panel.set_aspect("equal")
-            panel.tick_params(length=0, labelsize="small", labeltop=True, labelbottom=False)
-            panel.spines[:].set_visible(False)
-        above.set_title(literal(title), fontsize="medium")
-    axes[0, 0].set_ylabel("input row")
-    axes[1, 0].set_ylabel("output row")
+    index = np.unravel_index(output % np.prod(window.outputs), window.outputs)
+    taps = [axis.positions() + axis.before for axis in window]
+    padding = [(axis.before, axis.after) for axis in window]
+    cells = np.pad(np.full(window.inputs, UNREAD), padding, constant_values=PADDING)
+    read = np.ix_(*map(np.unique, taps))
+    cells[read] = np.where(cells[read] == UNREAD, INPUT, PADDING)
+    cells[np.ix_(*[along[i] for along, i in zip(taps, index)])] = NOW
+    outputs = np.full(window.outputs, OTHERS)
+    outputs[index] = THIS
+
+    drawing, axes = figure(1, 2, (8.0, 3.7))
+    palette, (height, width) = ListedColormap(list(COLOURS.values())), cells.shape
+    corners = [-axis.before for axis in window], [0, 0]
+    for panel, name, values, corner in zip(axes, ("input", "output"), (cells, outputs), corners):
+        rows, columns = (start - 0.5 + np.arange(n + 1) for start, n in zip(corner, values.shape))
+        panel.pcolormesh(columns, rows, values, cmap=palette, vmin=0, vmax=OTHERS, edgecolors="white")
+        # Both panels span the padded input, so that their cells have the same size.
+        panel.set(xlim=(columns[0], columns[0] + width), ylim=(rows[0] + height, rows[0]), aspect="equal")
+        panel.set(yticks=range(0, int(rows[-1] + 0.5), 2), xticks=range(0, int(columns[-1] + 0.5), 2))
+        panel.set_title(name, fontsize="medium", loc="left")
+        panel.tick_params(length=0, labelsize="small", labeltop=True, labelbottom=False)
+        panel.spines[:].set_visible(False)
+    drawing.suptitle(literal(title))
     handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
-    drawing.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    drawing.legend(handles=handles, loc="outside right center", frameon=False)
     return drawing

@@ -14,8 +14,8 @@ def receptive_field(layers):
     return field
 
 
-def input_gradient(dy, kernel, stride, n):
-    dx = np.zeros(n)
+def input_gradient(dy, kernel, stride, length):
+    dx = np.zeros(length)
     positions = stride * np.arange(len(dy))[:, None] + np.arange(len(kernel))
     np.add.at(dx, positions, np.outer(dy, kernel))  # += writes a repeated index once, and windows overlap
     return dx

@@ -7,7 +7,7 @@ from lbref.viz import widgets
 from lbref.viz.gates import plot_gates
 from lbref.viz.roofline import plot_roofline
 from lbref.viz.style import png
-from lbref.viz.windows import COLOURS, plot_windows
+from lbref.viz.windows import COLOURS, plot_window
 
 
 def texts(drawing):
@@ -25,6 +25,11 @@ def test_the_graph_shows_every_layer_edge_and_kernel(backend):
     # Fused layers share one label.
     assert sum(text.startswith(backend) for text in texts(drawing)) == (3 if backend == "reference" else 1)
     assert png(drawing)
+
+
+def test_a_fused_run_has_one_label_even_with_constants_in_it():
+    drawing = lb.Model(lb.Sigmoid(2 * lb.Input((64,)) + 1), backend="numba").plot()
+    assert sum(text.startswith("numba") for text in texts(drawing)) == 1
 
 
 def test_a_graph_too_tall_to_draw_is_refused():
@@ -51,9 +56,21 @@ def test_the_stepper_draws_the_tensors_of_each_step():
         model.stepper(batch, start="rnn backward")
 
 
+def test_the_stepper_follows_the_picture_and_writes_a_scalar_out():
+    net = lb.zoo.classifier(lb.FullyConnected(lb.Input((3,), name="x"), 2, name="scores"))
+    model, batch = net.model(backend="reference"), net.random_batch(2)
+    stepper = model.stepper(batch)
+    forward = [step.removesuffix(", forward") for step in stepper.choices["step"] if "forward" in step]
+    assert forward == texts(stepper.figure()) and forward.index("label") > forward.index("scores")
+    written = [
+        text.get_text() for panel in stepper.figure(step="label, forward").axes for text in panel.texts
+    ]
+    assert written[-1] == str(batch["label"][0])
+
+
 def explorer():
     def draw(size):
-        return plot_windows({"window": slide((4, 4), size, 1, 0, 1)}, 0)
+        return plot_window(slide((4, 4), size, 1, 0, 1), 0)
 
     return widgets.Explorer(draw, {"size": range(1, 6)}, size=2)
 
@@ -83,7 +100,7 @@ def test_the_picture_is_an_output_apart_from_the_widget(installed, monkeypatch):
 def test_a_window_picture_marks_what_the_convolution_reads():
     op, x, kernel = lb.ops.Convolution((2, 3), (1, 0), (2, 1)), np.ones((1, 1, 8, 9)), np.ones((1, 1, 3, 2))
     y, saved = op.forward(x, kernel)
-    cells = plot_windows({"": saved.window}, output=4).axes[0].collections[0].get_array()[1:-1]
+    cells = plot_window(saved.window, output=4).axes[0].collections[0].get_array()[1:-1]
     for kind, dy in ("read now", np.arange(y.size) == 4), ("never read", np.ones(y.size)):
         reached = op.backward(saved, dy.reshape(y.shape).astype(float))[0][0, 0] > 0
         np.testing.assert_array_equal(

@@ -35,7 +35,10 @@ def channelwise_backward(answer: Any, rng: Rng) -> None:
     trials=3,
 )
 def centring_backward(answer: Any, rng: Rng) -> None:
+    def forward(x: Any, scale: Any) -> Any:
+        return scale * (x - x.mean(axis=0))
+
     batch, size = sizes(rng, 2, least=3)
     x, scale = normal(rng, (batch, size), (size,))
     expect_values(answer(x, x, scale), "dx", "dscale")
-    expect_pass(gradcheck(lambda x, scale: scale * (x - x.mean(axis=0)), answer, x, scale))
+    expect_pass(gradcheck(forward, answer, x, scale))

@@ -28,7 +28,7 @@ def Glu(answer: Any, rng: Rng) -> None:
 
 
 @exercise(
-    "It is two steps, so backward is RmsNorm's backward followed by that of subtracting the mean.",
+    "It is two steps, so backward is MyNorm's backward followed by that of subtracting the mean.",
     "Subtracting the mean is its own adjoint.",
     trials=3,
 )

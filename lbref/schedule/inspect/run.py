@@ -1,5 +1,6 @@
 """A run for study: it keeps every layer's output and error signal, and changes nothing in the model."""
 
+import heapq
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -99,8 +100,9 @@ class Run:
         execution = self._execution(seeds) if seeds else self._first
         self._fresh = None
         inputs = map(self.network.layers.__getitem__, execution.graph.inputs)
-        yield from (self._frame(execution, FORWARD, layer, set()) for layer in inputs)
-        yield from self._frames(execution, FORWARD)
+        given = [self._frame(execution, FORWARD, layer, set()) for layer in inputs]
+        place = {name: i for i, name in enumerate(self.network.layers)}  # as in the graph's picture
+        yield from heapq.merge(given, self._frames(execution, FORWARD), key=lambda frame: place[frame.layer])
         self._collect(execution)
         if seeds:
             self._seed(execution, seeds)

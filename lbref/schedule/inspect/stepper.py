@@ -37,4 +37,4 @@ def _tensors(frame: Frame) -> dict[str, Any]:
     layers = frame.run.network.layers
     samples = {title: x.take(0, layers[name].batch_axis) for name, (title, x) in shown.items()}
     tensors = samples | {f"gradient of {key}": x for key, x in frame.weight_gradients.items()}
-    return {f"{title}\n{x.shape}": x for title, x in tensors.items()}
+    return {f"{title}\n{x.shape or 'one number'}": x for title, x in tensors.items()}
