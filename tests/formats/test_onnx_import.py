@@ -42,6 +42,17 @@ GRAPHS = {
     "sum": one("y = ReduceSum<keepdims=0>(x, i)", i=[1, 3]),
     "split": one("a, b = Split<axis=-1>(x, i)  y = Concat<axis=3>(b, a)", i=[2, 4]),
     "even_split": one("a, b = Split<axis=1, num_outputs=2>(x)  y = Sub(a, b)"),
+    "sequence": one(
+        "s = SplitToSequence<axis=2, keepdims=0>(x)  a = SequenceAt(s, i) b = SequenceAt(s, j) y = Sub(a, b)",
+        i=1,
+        j=-1,
+    ),
+    "split_weight": one(
+        "s = SplitToSequence(w, n)  b = SequenceAt(s, i)  y = MatMul(x, b)", w=normal(12, 3), n=6, i=1
+    ),
+    "made_up_bias": one(
+        "z = CastLike(zero, x)  b = Expand(z, s)  y = Conv(x, w, b)", w=normal(3, 2, 1, 1), zero=0, s=[3]
+    ),
     "gather": one("y = Gather<axis=2>(x, i)", i=[3, -4, -1]),
     "slice": one("y = Slice(x, a, b, c)", a=[-3, 1, 0], b=[99, -1, 2**63 - 1], c=[2, -1, 0]),
     "pad": one("y = Pad(x, p, v)", p=[0, 1, -1, 2, 0, 0, 3, -2], v=np.float32(2)),

@@ -94,8 +94,6 @@ def _evaluate(proto: onnx.NodeProto, used: set[str], scope: Scope) -> None:
 
 
 def _results(node: Node) -> Any:
-    if node.operator == "CastLike" and isinstance(node.input(1), View) and not node.is_boolean(1):
-        node.inputs[1] = np.zeros((), node.scope.dtype)  # only its type counts, so a constant stays one
     constant = all(x is None or isinstance(x, np.ndarray) for x in node.inputs)
     if constant and node.operator in FOLDS:
         with suppress(NotConstant):

@@ -1,6 +1,6 @@
 """One ONNX node, as the functions that turn it into layers see it."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Scope:
     parameters: Parameters
     #: That of the graph's real numbers.
     dtype: str
+    #: ONNX's type of each tensor for which the file declares one.
+    types: Mapping[str, int]
     #: Whether the user says that the nodes in training mode are so only because of how they were exported.
     exported_for_training: bool = False
     #: The batch size, if the graph fixes it. The model that is made from it never does.
@@ -79,6 +81,8 @@ class Node:
         for name in filter(None, proto.input):
             require(name in scope.values, f"nothing before it gives its input {name!r}")
         self.inputs: list[Any] = [plain(scope.values[name]) if name else None for name in proto.input]
+        if self.operator == "CastLike" and (isinstance(self.input(1), View) or self.input(1).dtype == object):
+            self.inputs[1] = np.zeros((), self._type(1))  # only its type counts, so a constant stays one
         self.arguments = scope.parameters.exporter.arguments(proto)
         self.attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self.attributes)
@@ -146,6 +150,14 @@ class Node:
     def is_boolean(self, position: int) -> bool:
         x = self.inputs[position]
         return x.dtype == bool if isinstance(x, np.ndarray) else x.integer or holds_truth(x.layer)
+
+    def _type(self, position: int) -> Any:
+        """A layer does not tell truth values from integers, so for those the file must."""
+        if declared := self.scope.types.get(self.proto.input[position]):
+            return helper.tensor_dtype_to_np_dtype(declared)
+        real = isinstance(self.inputs[position], View) and not self.is_boolean(position)
+        supported(real, f"the file does not declare the type of its input {position}")
+        return self.scope.dtype
 
     def real(self, batch_axis: int = 0) -> Layer:
         """The first input, which must hold real numbers and have its batch axis there."""

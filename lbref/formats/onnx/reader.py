@@ -47,9 +47,10 @@ def read(
             model = onnx.inliner.inline_local_functions(model)
     graph, input_dims, batch_axes = model.graph, input_dims or {}, batch_axes or {}
     parameters = Parameters(Exporter(model), [trainable] if isinstance(trainable, str) else trainable)
-    types = {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
-    dtype = "float64" if onnx.TensorProto.DOUBLE in types else "float32"
-    constants = Scope(_opset(model), folder, parameters, dtype, exported_for_training)
+    types = {x.name: x.type.tensor_type.elem_type for x in (*graph.value_info, *graph.input, *graph.output)}
+    double = any(types[x.name] == onnx.TensorProto.DOUBLE for x in (*graph.input, *graph.output))
+    dtype = "float64" if double else "float32"
+    constants = Scope(_opset(model), folder, parameters, dtype, types, exported_for_training)
     stored = {tensor.name for tensor in graph.initializer}
     inputs = {x.name: x for x in graph.input if x.name not in stored}
     for name in {*input_dims, *batch_axes} - inputs.keys():

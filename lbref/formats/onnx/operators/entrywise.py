@@ -5,7 +5,7 @@ from math import inf, pi, sqrt
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from .... import layers, ops
 from ....layers import Layer
@@ -101,9 +101,9 @@ def read_cast(node: Node) -> View:
     node.ignore("saturate", "round_mode")
     x, wide = node.view(), (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
     if node.operator == "CastLike":
-        real = isinstance(like := node.inputs[1], np.ndarray) and like.dtype.kind == "f"
-        supported(real, "it can cast only to floating-point numbers")
-        to = TensorProto.FLOAT
+        like = node.inputs[1].dtype
+        to = TensorProto.FLOAT if like.kind == "f" else helper.np_dtype_to_tensor_dtype(like)
+        supported(to in (*wide, TensorProto.BOOL), f"it casts to {like.name}")
     else:
         to = node.choice("to", *wide, TensorProto.BOOL)
     if to == TensorProto.BOOL:

@@ -1,6 +1,7 @@
 """Operators that only move entries. Those that move just the batch axis need no layer at all."""
 
 import itertools
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..combining import entrywise, joined
 from ..constants import settled, slices
 from ..lifting import beside
 from ..node import Node
+from ..parameters import is_tracked
 from ..regrouping import regrouped
 from ..sizes import BATCH, FIX_DIMS, free, has_batch, least, substituted
 from ..views import TO_THE_END, View, number, positions, size_as_tensor
@@ -85,12 +87,43 @@ def _bound(bound: Any, size: Any, batch: int | None) -> Any:
     return TO_THE_END if beyond >= 0 else beyond
 
 
-def read_split(node: Node) -> list[View | None]:
+def read_split(node: Node) -> list[Any]:
     node.ignore("num_outputs")
-    x, axis, count = node.view(), node.attribute("axis", 0), len(node.proto.output)
-    sizes, whole = node.setting("split", 1), x.layer.dims[x.dim(axis)]
-    supported(sizes or whole, f"it splits a free axis evenly: {FIX_DIMS}")
-    ends = itertools.accumulate(sizes or [-(-(whole or 0) // count)] * count, initial=0)
+    axis, count = node.attribute("axis", 0), len(node.proto.output)
+    return _split(node, axis, node.setting("split", 1) or [-(-_length(node, axis) // count)] * count)
+
+
+@dataclass
+class Pieces:
+    """One of ONNX's sequences, as PyTorch makes for ``split`` and ``unbind``. It is no tensor."""
+
+    items: list[Any]
+    shape = ()
+
+
+def read_split_to_sequence(node: Node) -> Pieces:
+    axis, sizes, keep = node.attribute("axis", 0), node.setting("split", 1), node.attribute("keepdims", 1)
+    if isinstance(sizes, list):
+        return Pieces(_split(node, axis, sizes))
+    items = _split(node, axis, [sizes or 1] * -(-_length(node, axis) // (sizes or 1)))
+    if sizes or keep:
+        return Pieces(items)
+    return Pieces([x.squeezed(axis) if isinstance(x, View) else x.squeeze(axis) for x in items])
+
+
+def _length(node: Node, axis: int) -> int:
+    x = node.inputs[0]
+    size = x.sizes[x.dim(axis)] if isinstance(x, View) else x.shape[axis]
+    supported(not free([size]), f"it splits a free axis evenly: {FIX_DIMS}")
+    return size
+
+
+def _split(node: Node, axis: int, sizes: list[int]) -> list[Any]:
+    """The parts of a weight, as of ``nn.MultiheadAttention``'s three matrices in one, stay constants."""
+    ends, given = list(itertools.accumulate(sizes, initial=0)), node.scope.values[node.proto.input[0]]
+    if is_tracked(given) and (given["id"] >= 0).all():
+        return np.split(given, ends[1:-1], axis)
+    x = node.view()
     return [x.sliced(axis, start, stop) if start < stop else None for start, stop in itertools.pairwise(ends)]
 
 
@@ -184,6 +217,8 @@ READERS: dict[str, Any] = {
     "Transpose": read_transpose,
     "Slice": read_slice,
     "Split": read_split,
+    "SplitToSequence": read_split_to_sequence,
+    "SequenceAt": lambda node: node.inputs[0].items[node.constant(1, "position").item()],
     "Concat": read_concat,
     "Expand": read_expand,
     "Tile": read_tile,
