@@ -122,5 +122,5 @@ class ThreadTransport:
 
     def idle(self, waited: float) -> None:
         bell = self.board.bells[self.rank]
-        bell.wait(0.1)
+        bell.wait(max(0.1, self.size / 250))  # or hundreds of waiting ranks would starve those with work
         bell.clear()  # the caller looks at everything after this, so no ring is lost
