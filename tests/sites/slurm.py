@@ -50,7 +50,8 @@ def test_the_courses_batch_script(tmp_path):
         "sbatch", "--wait", "--nodes=1", "--ntasks=2", "--output=out", "job.sh", cwd=tmp_path, env=site
     )
     output = (tmp_path / "out").read_text()
-    assert done.returncode == 0 and re.fullmatch(r"2 ranks: [\d.]+ ms a step\n", output), output
+    expected = r"(lbref: compiling.*\n)*2 ranks: [\d.]+ ms a step\n"
+    assert done.returncode == 0 and re.fullmatch(expected, output), output
 
 
 def test_tasks_that_are_not_one_world_say_so():
