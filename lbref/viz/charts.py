@@ -36,26 +36,33 @@ def bars(values: Mapping[str, float], xlabel: str) -> Any:
     return drawing
 
 
-def images(matrices: Series, xlabel: str = "column", ylabel: str = "row") -> Any:
-    """Matrices side by side, each on a scale of its own."""
+def images(matrices: Series, xlabel: str = "column", ylabel: str = "row", shared: bool = False) -> Any:
+    """Matrices side by side, each on a colour scale of its own, or all on one that is ``shared``."""
     ratios = [np.clip(np.shape(m)[1] / np.shape(m)[0], 0.6, 4) for m in matrices.values()]
     size = (min(9.5, 1.7 * sum(ratios) + 0.9 * len(ratios) + 0.4), 2.3)
     drawing, axes = figure(1, len(matrices), size, squeeze=False, width_ratios=ratios)
     for panel, (name, matrix) in zip(axes[0], matrices.items()):
-        heat_map(panel, name, matrix, aspect="equal").set(xlabel=xlabel)
+        scale = _entries(matrices) if shared else matrix
+        heat_map(panel, name, matrix, aspect="equal", scale=scale).set(xlabel=xlabel)
     axes[0, 0].set(ylabel=ylabel)
     return drawing
 
 
-def numbers(matrices: Series) -> Any:
-    """Small matrices side by side, with every entry written out."""
+def _entries(matrices: Series) -> Any:
+    return np.concatenate([np.ravel(matrix) for matrix in matrices.values()])
+
+
+def numbers(matrices: Series, shared: bool = False) -> Any:
+    """Small matrices side by side, with every entry written out. ``shared``: on one colour scale."""
     # In cells. A panel is at least as wide as its title, and all are equally tall, so that cells match.
     widths = [max(np.shape(matrix)[1], 0.27 * len(name)) for name, matrix in matrices.items()]
     height = max(map(len, matrices.values()))
     size = (0.35 * sum(widths) + 0.3 * len(widths), 0.35 * height + 0.4)
     drawing, axes = figure(1, len(widths), size, squeeze=False, width_ratios=widths)
     for panel, width, (name, matrix) in zip(axes[0], widths, matrices.items()):
-        top = 1.8 * np.abs(matrix).max(initial=1)  # pale enough for black figures
+        top = 1.8 * np.abs(_entries(matrices) if shared else matrix).max(
+            initial=1
+        )  # pale enough for black figures
         panel.pcolormesh(matrix, cmap=DIVERGING, vmin=-top, vmax=top, edgecolors="white")
         for (row, column), value in np.ndenumerate(matrix):
             colour = "black" if value else GREY
@@ -69,10 +76,11 @@ def numbers(matrices: Series) -> Any:
     return drawing
 
 
-def heat_map(panel: Any, title: str, matrix: Any, aspect: str = "auto") -> Any:
-    """With a colour bar. If there are negative values, white stands for 0."""
+def heat_map(panel: Any, title: str, matrix: Any, aspect: str = "auto", scale: Any = None) -> Any:
+    """With a colour bar that spans its values, or those of ``scale``. If any is negative, white is 0."""
     matrix = np.asarray(matrix, float)
-    finite = matrix[np.isfinite(matrix)]
+    values = matrix if scale is None else np.asarray(scale, float)
+    finite = values[np.isfinite(values)]
     top = np.abs(finite).max(initial=0) or 1
     colours, bottom = (DIVERGING, -top) if (finite < 0).any() else (SEQUENTIAL, 0)
     image = panel.imshow(matrix, colours, vmin=bottom, vmax=top, aspect=aspect, interpolation="nearest")

@@ -55,9 +55,10 @@ def plot_halos(shares: Sequence[Share], taps: Any, title: str) -> Any:
         Patch(facecolor=GREY, label="owned"),
         Patch(facecolor="white", edgecolor=GREY, hatch=HATCH, label="halo, in its owner's colour"),
         Patch(facecolor=PADDING, label="padding"),
+        *axes[0].plot([], [], "kx", label="fetched, but not read"),
         *axes[0].plot([], [], "k->", markersize=4, linewidth=1, label="message"),
     ]
-    drawing.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize="small")
+    drawing.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
     drawing.suptitle(literal(title), size="medium")
     return drawing
 
@@ -77,6 +78,8 @@ def _draw_rank(
     _draw_cells(panel, np.setdiff1d(reach, range(length)), x_row, facecolor=PADDING)
     for peer, cells in share.halo.items():
         _draw_cells(panel, cells, x_row, facecolor="white", edgecolor=PALETTE[peer], hatch=HATCH)
+        unread = np.setdiff1d(cells, windows)
+        panel.plot(unread, np.full(len(unread), x_row), "kx", markeredgewidth=2)
 
 
 def _draw_cells(panel: Any, positions: Any, row: float, **style: Any) -> None:

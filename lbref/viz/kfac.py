@@ -19,7 +19,7 @@ def plot_factors(factors: Mapping[str, Sequence[Any]]) -> Any:
             eigenvalues = np.sort(np.linalg.eigvalsh(factor), axis=None)[::-1]
             eigenvalues = eigenvalues[eigenvalues > 1e-7 * eigenvalues[0]]  # the rest is rounding
             spectrum.plot(range(1, len(eigenvalues) + 1), eigenvalues, marker=".", markersize=3, label=name)
-        spectrum.set(xlabel="rank", ylabel="eigenvalue", xscale="log", yscale="log")
+        spectrum.set(xlabel="number, largest first", ylabel="eigenvalue", xscale="log", yscale="log")
         spectrum.legend(frameon=False, loc="lower left")
     drawing.colorbar(image, ax=axes[:, :2], location="bottom", label="correlation", shrink=0.5, aspect=30)
     return drawing

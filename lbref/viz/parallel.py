@@ -22,6 +22,7 @@ COLOURS = {
     "pack": ORANGE,
     "communicate": RED,
 }
+DASHES = "-", "--", "-.", ":"
 #: Among so many events, the lines between them would hide their colours.
 CROWDED = 300
 #: The colour and hatching of each kind of memory. Hatched kinds are passing forms of the plain ones.
@@ -60,11 +61,16 @@ def plot_timeline(events: Events, title: str = "") -> Any:
                 ink = "black" if phase == "forward" else "white"
                 top.text(1e3 * middle, row, literal(name), ha="center", va="center", size=7, color=ink)
         held = [e for e in own if e.live]
-        bottom.step([1e3 * e.stop for e in held], [e.live / scale for e in held], color="0.3", linewidth=0.8)
+        shade = {"color": str(0.65 * row / len(events)), "linestyle": DASHES[row % len(DASHES)]}
+        bottom.step([1e3 * e.stop for e in held], [e.live / scale for e in held], linewidth=1, **shade)
     top.set_yticks(range(len(events)), [f"rank {rank}" for rank in events])
     top.set(xlim=(0, end), ylim=(len(events) - 0.5, -0.5))
     top.set_title(literal(title), fontsize="medium")
-    bottom.set(xlabel="ms", ylabel=f"live {unit}", ylim=(0, None))
+    bottom.set(xlabel="ms", ylabel=f"{unit} in use", ylim=(0, None))
+    names = [f"rank {rank}" for rank in events]
+    keyed = slice(None, None, 1 if len(names) <= 4 else len(names) - 1)  # or just the first and the last
+    key = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False, "fontsize": "small"}
+    bottom.legend(bottom.lines[keyed], names[keyed], **key)
     drawing.legend(loc="outside lower center", ncols=len(colours), frameon=False)
     return drawing
 

@@ -87,5 +87,5 @@ def _element(tag: str, text: str) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.3g}"
+        return f"{value:,.0f}" if 999 < abs(value) < 1e9 else f"{value:.3g}"
     return f"{value:,}" if type(value) is int else "" if value is None else str(value)

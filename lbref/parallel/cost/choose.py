@@ -64,7 +64,7 @@ class Choice:
         traces |= {", ".join([_words(s, size), *_turns(t)]): t for s, t in self.alternatives.items()}
         rows = [(name, 1e3 * trace.seconds, trace.peak_memory) for name, trace in traces.items()]
         caption = f"Chosen for {size:,} rank{'s' * (size > 1)}: {self.summary}. All figures are {source}."
-        return Table(("strategy", "ms a step", "bytes a rank"), rows, caption)
+        return Table(("strategy", "ms a step", "bytes held by a rank"), rows, caption)
 
     def __repr__(self) -> str:
         return repr(self.table())

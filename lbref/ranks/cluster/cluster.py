@@ -2,7 +2,6 @@
 
 import shlex
 import signal
-import sys
 import time
 import traceback
 import weakref
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from ...viz.progress import progress_stream
 from ..comm.errors import RankError, blame, ipython_shell, name_cells, name_ranks, whereabouts
 from ..comm.simulation import GRACE, check_size
 from . import shipping
@@ -135,7 +135,8 @@ class Cluster:
                 raise RuntimeError(
                     "the attached cluster has lost a rank: restart its engines, and attach again"
                 )
-            print("Starting new ranks, as the last ones are gone: comm.state was lost.", file=sys.stderr)
+            note = "Starting new ranks, as the last ones are gone: comm.state was lost."
+            print(note, file=progress_stream())
             self._release()
             self._start(self._settings)
         return self._client
