@@ -9,7 +9,7 @@ sys.path.insert(0, str(HERE / "_ext"))
 
 project = html_title = "lbref"
 html_theme = "sphinx_book_theme"
-html_show_copyright = False
+html_show_copyright = html_show_search_summary = False
 html_theme_options = {"use_download_button": False, "secondary_sidebar_items": [], "navbar_persistent": []}
 html_static_path, html_css_files = ["_static"], ["wide.css"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.viewcode", "sphinx-mathjax-offline", "reference"]

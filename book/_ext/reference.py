@@ -21,11 +21,18 @@ def block(language: str, lines: list[str]) -> list[str]:
     return [f".. code-block:: {language}", "", *["   " + line for line in lines], ""]
 
 
+def escaped(text: str) -> str:
+    return re.sub(r"``.*?``|([*|`\\_])", lambda m: "\\" + m[1] if m[1] else m[0], text, flags=re.S)
+
+
 def paragraph(text: str) -> list[str]:
-    """Prose, unless it was laid out by hand, as equations and shapes are."""
+    """A list of arguments, or prose, unless it was laid out by hand, as equations and shapes are."""
+    items = [re.fullmatch(r"([a-z_, ]+)(?::|\n) +(.*)", item, re.S) for item in re.split(r"\n(?! )", text)]
+    if len(items) > 2 and all(items):
+        return [f"- **{item[1]}**: {escaped(' '.join(item[2].split()))}" for item in items] + [""]
     if "  " in text:
         return block("text", text.replace("``", "").splitlines())
-    return [re.sub(r"``.*?``|([*|`\\_])", lambda m: "\\" + m[1] if m[1] else m[0], text, flags=re.S), ""]
+    return [escaped(text), ""]
 
 
 def lay_out(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
