@@ -27,7 +27,7 @@ def escaped(text: str) -> str:
 
 def paragraph(text: str) -> list[str]:
     """A list of arguments, or prose, unless it was laid out by hand, as equations and shapes are."""
-    items = [re.fullmatch(r"([a-z_, ]+)(?::|\n) +(.*)", item, re.S) for item in re.split(r"\n(?! )", text)]
+    items = [re.fullmatch(r"([a-z0-9_, ]+)(?::|\n) +(.*)", item, re.S) for item in re.split(r"\n(?! )", text)]
     if len(items) > 2 and all(items):
         return [f"- **{item[1]}**: {escaped(' '.join(item[2].split()))}" for item in items] + [""]
     if "  " in text:
