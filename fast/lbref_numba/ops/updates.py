@@ -8,7 +8,7 @@ from lbref import ops
 from lbref.backend import Buffers, Call
 
 from ..jit.loop import helper
-from ..jit.vectors import vector, where
+from ..jit.vectors import maximum, vector, where
 from ..twins import twins
 from .base import Formula, LoopKernel, entrywise
 
@@ -56,8 +56,8 @@ def normalized(gradient: Any, weight: Any, square: Any, mean: Any, rates: Any, s
     gradient = rates[1] * gradient + weight_decay * weight
     square = flushed(decay * square + rest * (gradient * gradient))
     mean = flushed(decay * mean + rest * gradient)
-    variance = square - mean * mean if centered else square
-    return gradient / (np.sqrt(where(variance < 0, 0, variance)) + eps), square, mean
+    variance = maximum(square - mean * mean, 0) if centered else square
+    return gradient / (np.sqrt(variance) + eps), square, mean
 
 
 @helper
