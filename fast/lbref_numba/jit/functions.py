@@ -3,7 +3,6 @@
 Each is right to a few units in the last place, for every argument. Results below 1e-38 may become 0.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,25 +16,7 @@ from lbref.ops.tracing import Program
 
 from .cpu import LANES
 from .values import INT, Vector, code
-from .vectors import exp, expm1, maximum, minimum, reinterpret, sigmoid, tanh, where
-
-
-def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Any], Any]:
-    """The polynomial that meets ``function`` at the Chebyshev points between ``low`` and ``high``."""
-
-    @functools.cache
-    def coefficients() -> list[float]:
-        half = (high - low) / 2
-        fit = np.polynomial.Chebyshev.interpolate(
-            lambda t: [*map(function, t + low + half)], degree, [-half, half]
-        )
-        return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
-
-    def polynomial(x: Any) -> Any:
-        t = x - (low + high) / 2
-        return functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients())
-
-    return polynomial
+from .vectors import bounded_exp, exp, expm1, fitted, maximum, minimum, reinterpret, sigmoid, tanh, where
 
 
 def log(x: Any) -> Any:
@@ -69,7 +50,7 @@ _erf_series = fitted(lambda square: math.erf(math.sqrt(square)) / math.sqrt(squa
 
 
 def normal_pdf(x: Any) -> Any:
-    return exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return bounded_exp(maximum(-0.5 * x * x, -88.0)) * (1 / math.sqrt(2 * math.pi))
 
 
 def _tail(x: Any) -> Any:

@@ -11,6 +11,9 @@ second body for the last few channels. No arithmetic here turns a NaN into a num
 An ``@operation`` is Python that runs while the code is compiled, on the objects of ``values.py``.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -141,11 +144,33 @@ def add_dot_products(total: Any, a: Any, b: Any) -> Any:
     return total + (even + odd)  # on x86, LLVM makes one instruction of the products and their sum
 
 
+def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Any], Any]:
+    """The polynomial that meets ``function`` at the Chebyshev points between ``low`` and ``high``."""
+
+    @functools.cache
+    def coefficients() -> list[float]:
+        half = (high - low) / 2
+        fit = np.polynomial.Chebyshev.interpolate(
+            lambda t: [*map(function, t + low + half)], degree, [-half, half]
+        )
+        return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+
+    def polynomial(x: Any) -> Any:
+        t = x - (low + high) / 2
+        return functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients())
+
+    return polynomial
+
+
+def _remainder(x: Any, n: Any) -> Any:
+    """x - n log 2, with log 2 in two parts so that the first product is exact."""
+    return x - n * 0.693359375 + n * 2.1219444005469057e-4
+
+
 def _split_exp(x: Any) -> Any:
     """(n, m) with exp(x) = 2^n (1 + m): x = n log 2 + r, and m is the Taylor series of exp(r) - 1."""
     n = (x * 1.4426950408889634).rint()
-    # log 2 in two parts, so that the first product is exact
-    r = x - n * 0.693359375 + n * 2.1219444005469057e-4
+    r = _remainder(x, n)
     square = r * r  # with the terms in pairs, fewer operations wait for each other
     series = 1 / 2 + r * (1 / 6) + square * (1 / 24 + r * (1 / 120) + square * (1 / 720 + r * (1 / 5040)))
     return n, r + square * series
@@ -171,9 +196,19 @@ def expm1(x: Any) -> Any:
     return power * where(n > 127, 2 * m + 1, m) + (power - 1)
 
 
+_exp_series = fitted(lambda r: math.expm1(r) / r, -math.log(2) / 2, math.log(2) / 2, 5)
+
+
+def bounded_exp(x: Any) -> Any:
+    """``exp`` in half the instructions, for x from -88 to 89. It overflows a little early, at 88.4."""
+    biased = x * 1.4426950408889634 + (2.0**23 + 127)  # rounded to n, which is then in the low bits
+    r = _remainder(x, biased - (2.0**23 + 127))
+    return reinterpret(reinterpret(biased, np.int32) << 23, np.float32) * (1 + r * _exp_series(r))
+
+
 @operation
 def sigmoid(x: Any) -> Any:
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + bounded_exp(-maximum(minimum(x, 88.0), -89.0)))
 
 
 @operation
