@@ -39,6 +39,18 @@ def broadcast_late(graph: Graph, kept: Collection[Tensor]) -> Graph:
     return replace(graph, nodes=left[::-1])
 
 
+def largest_first(graph: Graph) -> Graph:
+    """Only a first input can be overwritten by the result, so in ``gate * x`` the two change places."""
+
+    def swaps(node: Node) -> bool:
+        if type(node.op) not in (ops.Add, ops.Multiply):
+            return False
+        (a, b), (y,) = node.inputs, node.outputs
+        return a.shape != b.shape == y.shape and a.dtype == b.dtype
+
+    return replace(graph, nodes=[replace(n, inputs=n.inputs[::-1]) if swaps(n) else n for n in graph.nodes])
+
+
 def _fits(node: Node, last: Node) -> bool:
     """A smaller result stays apart, or else it would be computed again for each entry that it meets."""
     if not (is_formula(type(node.op)) and is_formula(type(last.op))):

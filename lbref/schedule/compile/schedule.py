@@ -15,7 +15,7 @@ from ...ops import Shape
 from .backward import backward, requiring_gradients
 from .checks import ValueChecks, has_check, late_indices
 from .epilogue import buckets, flat, hoisted, with_gradients, within_whole
-from .formulas import broadcast_late
+from .formulas import broadcast_late, largest_first
 from .kernels import choose_kernels
 from .memory import MemoryPlan
 from .micro_batches import MicroBatch, micro_batches
@@ -193,6 +193,7 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
         watched += [*graph.results.values(), *inputs]
     graph = graph if request.study else pool_first(graph, kept, target.backend_of)
     graph = broadcast_late(graph if request.study else share_moments(graph, target.backend_of), kept)
+    graph = graph if request.study else largest_first(graph)
     required = requiring_gradients(graph, weights + inputs * request.study, filter(None, seeds))
 
     joins = not (request.seeds and target.options.recompute)  # which repeats the one step that made a slot
