@@ -10,6 +10,9 @@ from lbref.backend.spec import aligned
 from lbref.ops import Array, Shape
 
 LINE = 16  # floats in a cache line
+#: Bytes between the buffers of two threads. A core prefetches far past the end of a strided run, and would
+#: keep taking its neighbour's lines away.
+GAP = 1 << 17
 
 
 class Workspace:
@@ -22,6 +25,13 @@ class Workspace:
 
     def split(self, memory: Array) -> list[Array]:
         return [part.view(memory, offset) for part, offset in zip(self.parts, self.offsets)]
+
+
+def per_thread(threads: int, spec: Spec) -> Spec:
+    """A row of bytes for each thread, at whose start ``spec`` fits."""
+    return Spec(
+        (threads, aligned(spec.nbytes) + min(GAP, 4 * aligned(spec.nbytes)) * (threads > 1)), np.uint8
+    )
 
 
 def largest(*specs: Spec) -> Spec:

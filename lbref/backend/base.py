@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from operator import contains
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,8 +27,9 @@ class Twins:
     def of(self, *pattern: Any, priority: int = 0, precision: str | None = None) -> Callable[[P], P]:
         """Register a twin of one op, ``@twins.of(Relu)``, or of a ``Chain``, ``@twins.of(Sum, Relu)``.
 
-        A final ``...`` stands for any number more of the last op. Subclasses of an op do not match: they
-        may define other maths. But ``Formula`` stands for every formula, since a twin traces its maths.
+        A final ``...`` stands for any number more of the last op. After the first, a tuple stands for any of
+        its ops. Subclasses of an op do not match: they may define other maths. But ``Formula`` stands for
+        every formula, since a twin traces its maths.
         A twin is offered only the problems of its own ``precision``.
         """
 
@@ -47,8 +47,12 @@ class Twins:
         for _, pattern, own, planner in sorted(entries, key=lambda entry: -entry[0]):
             if pattern[-1] is ...:
                 pattern = pattern[:-1] + pattern[-2:-1] * (len(types) - len(pattern) + 1)
-            if (len(pattern), own) == (len(types), precision) and all(map(contains, families, pattern)):
+            if (len(pattern), own) == (len(types), precision) and all(map(_meets, families, pattern)):
                 yield planner
+
+
+def _meets(family: tuple[type, ...], wanted: Any) -> bool:
+    return any(kind in family for kind in wanted) if isinstance(wanted, tuple) else wanted in family
 
 
 def _never(problem: Problem) -> bool:

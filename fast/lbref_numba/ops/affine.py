@@ -84,6 +84,8 @@ class Affine(Kernel):
         self.activation: Activation = None
         dy = Symbol.variable("dy", np.float32)
         for op, positions in zip(chain.ops[1:], chain.split(range(len(self.inputs)))[1:]):
+            if self.activation or (isinstance(op, ops.Normalize) and (self.statistics or self.addend)):
+                raise Unsupported("a Normalize, a Sum and a formula are fused only in that order")
             if isinstance(op, ops.Normalize):
                 if positions[0] is not None:
                     raise Unsupported("the layer's output is not what this Normalize normalizes")
@@ -134,7 +136,7 @@ class Affine(Kernel):
         weights, bias = buffers.inputs[WEIGHTS], buffers.inputs[BIAS] if self.has_bias else None
         calls: list[Call] = []
         if not self.problem.training:
-            weights, bias, calls = self._fold(buffers, weights, bias)
+            weights, bias, calls = self.folded(buffers)
         elif self.product.packed:
             calls = self.product.pack(buffers.scratch["packed"], weights)
             weights = buffers.scratch["packed"]
@@ -142,8 +144,9 @@ class Affine(Kernel):
         x, y = buffers.inputs[X], buffers.outputs[0]
         return calls + self.product.bind(x, weights, y, bias, addend, buffers.scratch["pass"])
 
-    def _fold(self, buffers: Buffers, weights: Array, bias: Any) -> tuple[Array, Array | None, list[Call]]:
+    def folded(self, buffers: Buffers) -> tuple[Array, Array | None, list[Call]]:
         """For inference: weights packed once, with gain * (W x + bias - mean) + shift as a new W and bias."""
+        weights, bias = buffers.inputs[WEIGHTS], buffers.inputs[BIAS] if self.has_bias else None
         product, statistics = self.product, [buffers.inputs[i] for i in self.statistics]
         groups = getattr(self.op, "groups", 1)
 

@@ -103,6 +103,8 @@ MORE_TILED: list[tuple[str, Shape, int, Shape, dict[str, Any]]] = [
     ("tiles in groups", (2, 64, 12, 11), 64, (3, 3), {"groups": 2, "padding": 1}),
     ("many tiles", (3, 16, 40, 39), 32, (3, 3), {"padding": 1}),
     ("large kernel", (2, 67, 10, 9), 70, (4, 3), {"stride": 3, "padding": 1}),
+    ("depthwise, long lines", (1, 20, 6, 93), 20, (5, 5), {"groups": 20, "padding": 2, "stride": 2}),
+    ("depthwise, long kernel", (2, 20, 40), 20, (15,), {"groups": 20, "padding": 7}),
     ("depthwise 3-d", (2, 24, 4, 5, 6), 24, (3, 3, 3), {"groups": 24, "padding": 1, "stride": (1, 1, 2)}),
 ]
 for name, x, filters, size, settings in MORE_TILED:

@@ -61,3 +61,20 @@ for name, x in {"channels last": (3, 20, 3, 3), "planes": (2, 3, 7, 6)}.items():
     CASES += [Case(name, Chain((Normalize(), op), (5, 1), (0, 0)), *given) for op in (SWISH, HardSwish())]
     dropped = Chain((Normalize(), Dropout(0.5), Multiply()), (5, 2, 2), (0, 0, 1))
     CASES += [Case(name, dropped, *given, integers(2, *x, dtype="bool"), x)]
+
+# The block of a mobile network, and each of its halves, in bands of rows.
+EXPAND, PROJECT = (weight(40, 6, 1, 1), (40,)), (weight(6, 40, 1, 1), (6,))
+SPREAD, STATISTICS = (weight(40, 1, 3, 3), (40,)), ((40,), positive(40), (40,), (40,))
+POINTWISE, SLIDING = Convolution(), Convolution(padding=1, groups=40)
+for chain, *given in [
+    (
+        Chain.of(POINTWISE, Normalize(), Relu(), SLIDING, Relu(), POINTWISE, Sum()),
+        *((3, 6, 13, 12), *EXPAND, *STATISTICS, *SPREAD, *PROJECT, (3, 6, 13, 12)),
+    ),
+    (
+        Chain.of(Convolution(stride=2, padding=1), Silu(), Convolution(stride=2, padding=2, groups=40)),
+        *((1, 3, 70, 131), weight(40, 3, 3, 3), None, weight(40, 1, 5, 5), (40,)),
+    ),
+    (Chain.of(SLIDING, HardSwish(), POINTWISE), (1, 40, 30, 61), *SPREAD, *PROJECT),
+]:
+    CASES += [Case("bands", chain, *given, training=False)]

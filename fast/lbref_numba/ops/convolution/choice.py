@@ -17,6 +17,7 @@ from ...gemm.macrokernel import NO_EPILOGUE, Epilogue
 from ...jit import LANES, threads
 from ..linear.fully_connected import MatrixGradient, MatrixProduct, Sizes
 from .cost import Work, direct_cycles
+from .depthwise import SlidingGradient, SlidingProduct, slides
 from .geometry import Geometry
 from .implicit_gemm import direct_gradient, direct_product
 from .multiplier import MultiplierGradient, MultiplierProduct, widened
@@ -54,6 +55,8 @@ def _candidates(
     if _gains_by_repeating(shape, adjoint, epilogue):
         for plan in _candidates(widened(shape), role, epilogue, training, winograd):
             yield MultiplierGradient(shape, plan) if gradient else MultiplierProduct(shape, plan, adjoint)
+    if slides(shape):
+        yield SlidingGradient(shape) if gradient else SlidingProduct(shape, adjoint, epilogue.activation)
     if shape.pointwise and min(shape.channels, shape.filters) >= 64:
         sizes = Sizes(shape.x.size // shape.channels, Spec((shape.channels,), np.float32), shape.filters)
         yield (

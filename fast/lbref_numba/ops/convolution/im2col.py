@@ -75,9 +75,10 @@ class Slab(NamedTuple):
     samples: range
     rows: range
 
-    def of(self, tensor: Array) -> Array:
-        """The part of a tensor (samples, channels, *windows)."""
-        return tensor[self.samples.start : self.samples.stop, :, self.rows.start : self.rows.stop]
+    def of(self, tensor: Array, phases: int = 1) -> Array:
+        """The part of a tensor (samples, channels, *windows), in which so many ``phases`` have a row each."""
+        rows = slice(self.rows.start * phases, self.rows.stop * phases)
+        return tensor[self.samples.start : self.samples.stop, :, rows]
 
 
 class Im2col:

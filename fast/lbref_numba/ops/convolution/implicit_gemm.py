@@ -16,7 +16,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from lbref.backend import Call, Spec
-from lbref.backend.spec import aligned
 from lbref.ops import Array, Shape
 
 from ...copies import copy
@@ -25,7 +24,7 @@ from ...gemm.inner_product import inner_products
 from ...gemm.macrokernel import Activation, multiply
 from ...gemm.partition import blocks, deal, threads_for
 from ...jit.unrolled import Step, program
-from ...memory import Workspace, largest
+from ...memory import Workspace, largest, per_thread
 from ..passes import Product, WeightGradient
 from .cost import has_few_columns
 from .geometry import Geometry
@@ -70,10 +69,10 @@ class Cached:
 
     def __init__(self, shape: Geometry, adjoint: bool = False) -> None:
         self.shape, self.im2col = shape, Im2col(shape, adjoint)
-        self.name = "depthwise" if shape.depthwise else "implicit gemm"
+        self.name = "implicit gemm" + " across groups" * shape.depthwise
         self.threads = threads_for(4 * shape.multiplications)
         room = self.im2col.room(self.im2col.largest_slab)
-        self.padded = Spec((self.threads, aligned(room.nbytes)), np.uint8)
+        self.padded = per_thread(self.threads, room)
 
     def shares(self) -> list[Sequence[Slab]]:
         """They are listed only when it is bound, so that planning is quick for a batch of any size."""
@@ -84,6 +83,7 @@ class CachedProduct(Cached, Product):
     def __init__(self, shape: Geometry, adjoint: bool, activation: Activation) -> None:
         super().__init__(shape, adjoint)
         self.adjoint, self.activation, self.scratch = adjoint, activation, Workspace(self.padded).spec
+        self.period = shape.window[0].stride if adjoint else 1
         self.inner = has_few_columns(shape, "adjoint" if adjoint else "forward")
         self.name += " by inner products" * self.inner
         if adjoint or self.inner:  # a matrix for each phase
@@ -106,33 +106,36 @@ class CachedProduct(Cached, Product):
     def bind(
         self, source: Array, weights: Array, target: Array, bias: Any, addend: Any, scratch: Array
     ) -> list[Call]:
+        def steps(share: Sequence[Slab], memory: Array) -> Iterator[Step]:
+            for slab in share:
+                own, added = (x if x is None else slab.of(x, self.period) for x in (target, addend))
+                yield from self.steps(source, slab, own, weights, bias, added, memory)
+
+        return [program([list(steps(*own)) for own in zip(self.shares(), self.padded.view(scratch))])]
+
+    def steps(
+        self, source: Array, slab: Slab, target: Array, weights: Array, bias: Any, addend: Any, memory: Array
+    ) -> Iterator[Step]:
+        """For one slab of the source. The target and the addend are that slab's part."""
         im2col = self.im2col
         kernels = self.package.split(weights) if self.packed else [self.shape.kernel.stored(weights)]
-
-        def steps(slab: Slab, memory: Array) -> Iterator[Step]:
-            padded, copying = im2col.pad(memory, source, slab)
-            yield from copying
-            for phase, kernel in zip(im2col.phases, kernels):
-                a, b = im2col.windows(padded, phase, slab), im2col.matrices(kernel)
-                if not a.shape[2]:  # this phase has a row fewer than the others
-                    continue
-                product: Any = functools.partial(multiply, depthwise=self.shape.depthwise)
-                if self.inner and a.size:
-                    product, b = inner_products, kernel.reshape(b.swapaxes(1, 2).shape)
-                    if self.shape.contiguous_taps:
-                        a = as_strided(a, (*a.shape[:-2], prod(a.shape[-2:])), (*a.strides[:-2], 4))
-                c, base = (
-                    im2col.grouped(slab.of((target if x is None else x)[targets_of(phase)]))
-                    for x in (target, addend)
-                )
-                for box in _boxes(c.shape[1:-1]):
-                    added = None if addend is None else base[:, *box]
-                    yield from product(c[:, *box], a[:, *box], b, bias, added, self.activation)
-
-        shares = zip(self.shares(), self.padded.view(scratch))
-        return [
-            program([[step for slab in share for step in steps(slab, memory)] for share, memory in shares])
-        ]
+        padded, copying = im2col.pad(memory, source, slab)
+        yield from copying
+        for phase, kernel in zip(im2col.phases, kernels):
+            a, b = im2col.windows(padded, phase, slab), im2col.matrices(kernel)
+            if not a.shape[2]:  # this phase has a row fewer than the others
+                continue
+            product: Any = functools.partial(multiply, depthwise=self.shape.depthwise)
+            if self.inner and a.size:
+                product, b = inner_products, kernel.reshape(b.swapaxes(1, 2).shape)
+                if self.shape.contiguous_taps:
+                    a = as_strided(a, (*a.shape[:-2], prod(a.shape[-2:])), (*a.strides[:-2], 4))
+            c, base = (
+                im2col.grouped((target if x is None else x)[targets_of(phase)]) for x in (target, addend)
+            )
+            for box in _boxes(c.shape[1:-1]):
+                added = None if addend is None else base[:, *box]
+                yield from product(c[:, *box], a[:, *box], b, bias, added, self.activation)
 
 
 class CachedGradient(Cached, WeightGradient):
