@@ -82,11 +82,11 @@ class GeneratedKernel(Kernel):
 
     def __init__(self, problem: Problem, backend: "Backend") -> None:
         super().__init__(problem, backend)
-        stages = self.op.ops if isinstance(self.op, ops.Chain) else (self.op,)
+        stages = self.stages()
         formula, reduce = (*stages, None)[:2]
         if reduce and not (reduce.linear and self.outputs[0].dtype.kind == "f"):
             raise Unsupported("only a sum or a mean of real numbers is fused")
-        names = summary(stages)
+        names = summary(self.op.ops if isinstance(self.op, ops.Chain) else [self.op])
         self.name += f" {names}" * ("+" in names)
 
         whole = broadcast_shape(*[x.shape for x in self.inputs])
@@ -106,6 +106,10 @@ class GeneratedKernel(Kernel):
         self.accumulates = range(len(self.inputs))
         self.forward_scratch = self.scratch([self.shapes["y"]])
         self.backward_scratch = self.scratch([self.shapes[i] for i in wanted])
+
+    def stages(self) -> Sequence[Any]:
+        """The formula, and perhaps a ``Reduce``."""
+        return self.op.ops if isinstance(self.op, ops.Chain) else (self.op,)
 
     def scratch(self, targets: Sequence[Shape]) -> dict[str, Spec]:
         """What ``loop`` needs to sum targets of these shapes."""

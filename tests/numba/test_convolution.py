@@ -193,3 +193,13 @@ def test_tiles_that_would_lose_too_much_precision_are_not_offered():
     shape = geometry((1, 64, 16, 16, 16), 64, 5, padding=2)
     assert tiling.tile_axis(Axis(16, 16, 5, 1, 1, 2, 2), 4, False).error_growth ** 3 > choice.ERROR_GROWTH
     assert {axis.points for axes in choice._tilings(shape, "forward") for axis in axes} == {6}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_image_is_read_with_its_channels_first(seed, monkeypatch):
+    monkeypatch.setattr(im2col, "SLAB", [100, im2col.SLAB][seed % 2])
+    drawn = random_geometry(np.random.default_rng(seed))
+    shape = replace(drawn, channels=2 + seed % 3, filters=32, groups=1, nchw=True)
+    with threadpool_limits(1 + seed % 3):
+        assert assert_right(shape, "forward", WHOLE_EPILOGUE) == ["implicit gemm from nchw"]
+        assert assert_right(shape, "gradient") == ["implicit gemm from nchw"]

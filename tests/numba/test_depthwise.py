@@ -11,7 +11,16 @@ import lbref as lb
 pytest.importorskip("numba")
 from lbref_numba.gemm.macrokernel import NO_EPILOGUE
 from lbref_numba.ops.convolution import bands, choice
-from tests.numba.passes import ROLES, WHOLE_EPILOGUE, assert_right, geometry, random_geometry
+from tests.numba.passes import (
+    ROLES,
+    WHOLE_EPILOGUE,
+    assert_right,
+    draw,
+    exact,
+    geometry,
+    random_geometry,
+    run,
+)
 
 
 def first_choices(shape, epilogue=NO_EPILOGUE):
@@ -46,6 +55,15 @@ def test_long_lines_and_few_lines(x, kernel, stride):
 def test_a_long_kernel_is_multiplied_as_a_matrix():
     shape = geometry((2, 20, 50), 20, 31, padding=15, groups=20)
     assert first_choices(shape) == {"implicit gemm across groups"}
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_nan_that_meets_only_padding_is_not_lost(role):
+    shape = geometry((1, 3, 4, 5), 3, 3, padding=1, groups=3)
+    a, b, *_ = draw(shape, role)
+    b[0, 0, 0, 0] = np.nan  # a corner of the kernel, or of dy
+    got = run(next(choice._candidates(shape, role, NO_EPILOGUE, True, False)), shape, role, a, b)
+    np.testing.assert_allclose(got, exact(shape, role, a, b), atol=1e-5)
 
 
 def block(rng):

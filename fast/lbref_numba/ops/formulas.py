@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lbref import ops
-from lbref.backend import Call, Problem, Spec
+from lbref.backend import Call, Problem, Spec, Unsupported
 from lbref.backend.generated import Access, GeneratedKernel
 from lbref.ops import Array, Shape
 from lbref.ops.tracing import Program
@@ -30,8 +30,16 @@ from .channelwise import fold
 
 #: The most columns in a tile, and about how many entries it has.
 PIECE, TILE = 2048, 4096
-#: The least rows that a tile adds up, so that there are far fewer sums than terms.
-SUMMED_ROWS = 32
+#: Sums cross between cores, so they must be few. A tile adds up at least so many rows, and more if there
+#: would be more tiles than this.
+SUMMED_ROWS, SUMMED_TILES = 32, 32
+
+
+def _even_height(rows: int, most: int) -> int:
+    """For a number of tiles that two, four or eight threads share as other kernels share the rows."""
+    tiles = -(-rows // most)
+    unit = min(1 << (tiles - 1).bit_length(), 8)
+    return -(-rows // (-(-tiles // unit) * unit))
 
 
 class Tiling:
@@ -44,7 +52,10 @@ class Tiling:
             range(len(summed)), key=lambda axis: (summed[axis], min(whole[axis], SUMMED_ROWS), axis)
         )
         width = min(whole[-1], PIECE)
-        height = max(TILE // width, SUMMED_ROWS if summed[self.rows] else 1)
+        height = max(TILE // width, 1)
+        if summed[self.rows]:
+            height = max(height, SUMMED_ROWS, -(-prod(whole) // (width * SUMMED_TILES)))
+        height = _even_height(whole[self.rows], height)
         self.tile = (*[height if axis == self.rows else 1 for axis in range(len(summed))], width)
         self.digits = tuple(-(-size // step) for size, step in zip(whole, self.tile))
 
@@ -170,3 +181,31 @@ class Generated(GeneratedKernel):
             [_tiles(own.start, len(own), *sizes, *words, **kind)] for own in blocks(tasks, tasks, parts=parts)
         ]
         return [program(shares), *folds]
+
+
+@twins.of(ops.Reduce, priority=1)
+@twins.of(ops.Pooling, priority=1)
+class OverPixels(Generated):
+    """A sum or mean over a large image with its channels last, as in squeeze and excitation.
+
+    Threads share its rows, as they did when they wrote it. The other twins would share the channels, and so
+    fetch most of it from other cores.
+    """
+
+    name = "loop by rows"
+
+    def stages(self) -> Sequence[Any]:
+        (x,), reduce = self.inputs, self.op
+        pixels = tuple(range(2, x.ndim))
+        if isinstance(self.op, ops.Pooling):
+            window = self.op.window(x.shape)
+            if self.op.mode == "max" or any(
+                (a.kernel, a.dilation, a.before, a.outputs) != (a.inputs, 1, 0, 1) for a in window
+            ):
+                raise Unsupported("it is no global average")
+            reduce = ops.Reduce("mean", tuple(range(1, x.ndim - 1)), keepdims=True)
+        if prod(x.shape[2:]) < 2 * SUMMED_ROWS or reduce.reduced(x.ndim) != pixels:
+            raise Unsupported("it is not over many pixels")
+        if x.shape[1] < LANES or not x.same_layout(x.channels_last()):
+            raise Unsupported("vectors would not span channels")
+        return ops.Sum(), reduce

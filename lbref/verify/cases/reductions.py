@@ -29,3 +29,4 @@ CASES = [
     Case("exclusive of one, reversed", CumulativeSum(0, True, True), (2, 1, 3)),
     Case("integers", CumulativeSum(), integers(2, 3, 9)),
 ]
+CASES += [Case("mean of many pixels", Reduce("mean", (1, 2)), (1, 35, 23, 22))]

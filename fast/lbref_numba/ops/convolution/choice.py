@@ -4,6 +4,7 @@ import functools
 import itertools
 import timeit
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -16,10 +17,10 @@ from lbref.ops.window import Axis
 from ...gemm.macrokernel import NO_EPILOGUE, Epilogue
 from ...jit import LANES, threads
 from ..linear.fully_connected import MatrixGradient, MatrixProduct, Sizes
-from .cost import Work, direct_cycles
+from .cost import Work, direct_cycles, has_few_columns
 from .depthwise import SlidingGradient, SlidingProduct, slides
 from .geometry import Geometry
-from .implicit_gemm import direct_gradient, direct_product
+from .implicit_gemm import Cached, direct_gradient, direct_product
 from .multiplier import MultiplierGradient, MultiplierProduct, widened
 from .winograd.passes import WinogradGradient, WinogradProduct
 from .winograd.tiling import Tiling, tile_axis
@@ -37,6 +38,17 @@ def choose(shape: Geometry, role: str, epilogue: Epilogue, training: bool, backe
     if backend.autotune:
         return _fastest(shape, role, epilogue, training, backend.winograd, threads())
     return next(_candidates(shape, role, epilogue, training, backend.winograd))
+
+
+def for_images(shape: Geometry, training: bool, backend: Any) -> Geometry:
+    """For an x that has its channels first and needs no gradient. With a few, it is read as it is."""
+    if not (1 < shape.channels <= 4 and shape.groups == 1):
+        return shape
+    for role in ("forward", "gradient")[: 1 + training]:
+        usual = next(_candidates(shape, role, NO_EPILOGUE, training, backend.winograd))
+        if not isinstance(usual, Cached) or has_few_columns(shape, role):
+            return shape
+    return replace(shape, nchw=True)
 
 
 @functools.lru_cache(1024)
@@ -88,7 +100,7 @@ def _gains_by_repeating(shape: Geometry, adjoint: bool, epilogue: Epilogue) -> b
 
 
 def _tilings(shape: Geometry, role: str) -> Iterator[tuple[Tiling, ...]]:
-    if shape.channels > shape.groups and any(axis.kernel > axis.stride for axis in shape.window):
+    if shape.channels > shape.groups and not shape.nchw and any(a.kernel > a.stride for a in shape.window):
         for axes in itertools.product(*[_choices(axis, role) for axis in shape.window]):
             if prod(a.error_growth for a in axes) <= ERROR_GROWTH and prod(a.points for a in axes) <= POINTS:
                 yield axes

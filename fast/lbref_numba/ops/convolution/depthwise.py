@@ -2,12 +2,14 @@
 
 A line is the positions along the last axis, and a tile is a few of them. For one row of the kernel, a tile
 loads each tap and each source once, and multiplies every pair that meets. Which pairs those are is known when
-the code is compiled. So padding is never stored or multiplied, and a stride is only another list of pairs.
+the code is compiled. So padding is never stored, and a stride is only another list of pairs.
+
+What meets the padding is still multiplied by zero, as in the definition, so that a NaN there is not lost.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import Any, NamedTuple
 
@@ -36,12 +38,12 @@ def slides(shape: Geometry) -> bool:
     return shape.depthwise and last.kernel <= 9 and last.stride <= 4 and last.span <= 25
 
 
-def meetings(axis: Axis, adjoint: bool, target: int) -> list[tuple[int, int]]:
-    """The (source, tap) of each term of one target."""
+def meetings(axis: Axis, adjoint: bool, target: int) -> list[tuple[Any, int]]:
+    """The (source, tap) of each term of one target. The source is None in the padding."""
     reaches = [tap * axis.dilation - axis.before for tap in range(axis.kernel)]
     if not adjoint:
         sources = [target * axis.stride + reach for reach in reaches]
-        return [(at, tap) for tap, at in enumerate(sources) if 0 <= at < axis.inputs]
+        return [(at if 0 <= at < axis.inputs else None, tap) for tap, at in enumerate(sources)]
     windows = [divmod(target - reach, axis.stride) for reach in reaches]
     return [(at, tap) for tap, (at, missed) in enumerate(windows) if 0 <= at < axis.outputs and not missed]
 
@@ -54,7 +56,7 @@ class Tiles(NamedTuple):
     width: int
     step: int
     #: The (source, tap, position in the tile) of each term of the first, in the order of the sources.
-    terms: tuple[tuple[int, int, int], ...]
+    terms: tuple[tuple[Any, int, int], ...]
 
 
 @functools.lru_cache(1024)
@@ -63,39 +65,46 @@ def tiles_of(axis: Axis, adjoint: bool) -> tuple[Tiles, ...]:
     width = len(blocks(size, TILE // period * period, period)[0])
     step = width // axis.stride if adjoint else width * axis.stride
 
-    def pattern(tile: int) -> tuple[int, list[tuple[int, int, int]]]:
-        own = [meetings(axis, adjoint, target) for target in range(size)[tile * width :][:width]]
-        return len(own), sorted((at - tile * step, tap, i) for i in range(len(own)) for at, tap in own[i])
+    def alike(tile: int) -> Any:
+        targets = range(size)[tile * width :][:width]
+        own = [meetings(axis, adjoint, target) for target in targets]
+        return [[(at if at is None else at - tile * step, tap) for at, tap in pairs] for pairs in own]
 
     found = []
-    for (own_width, terms), run in itertools.groupby(range(-(-size // width)), pattern):
-        first, *others = run
-        placed = tuple((at + first * step, tap, i) for at, tap, i in terms)
-        found.append(Tiles(first * width, 1 + len(others), own_width, step, placed))
+    for _, (first, *others) in itertools.groupby(range(-(-size // width)), alike):
+        targets = range(size)[first * width :][:width]
+        terms = [(at, tap, i) for i, to in enumerate(targets) for at, tap in meetings(axis, adjoint, to)]
+        terms.sort(key=lambda term: term[0] or 0)
+        found.append(Tiles(targets.start, 1 + len(others), len(targets), step, tuple(terms)))
     return tuple(found)
 
 
 @functools.lru_cache(1024)
 def lines_of(shape: Geometry, adjoint: bool, ring: int) -> Array:
-    """For each line of a sample: how many lines of the source it meets, then the offset of each, and that of
-    the kernel's row. With a ``ring``, the source has room for only so many lines, which it uses in turn.
+    """For each line of a sample: how many of the kernel's rows meet the source, and how many the padding.
+    Then in that order, the offsets of the source's line and of the row.
+
+    With a ``ring``, the source has room for only so many lines, which it uses in turn.
     """
     *outer, last = shape.window
-    lines = [[(0, 0)]]
+    lines: list[list[tuple[Any, int]]] = [[(0, 0)]]
     for axis in outer:
         targets, sources = (axis.inputs, axis.outputs) if adjoint else (axis.outputs, axis.inputs)
         along = [meetings(axis, adjoint, target) for target in range(targets)]
         lines = [
-            [(line * sources + at, row * axis.kernel + tap) for line, row in before for at, tap in own]
+            [
+                (None if None in (line, at) else line * sources + at, row * axis.kernel + tap)
+                for (line, row), (at, tap) in itertools.product(before, own)
+            ]
             for before, own in itertools.product(lines, along)
         ]
-    table = np.zeros((len(lines), 1 + 2 * max(map(len, lines))), np.int64)
+    table = np.zeros((len(lines), 2 + 2 * max(map(len, lines))), np.int64)
     for entry, pairs in zip(table, lines):
-        entry[: 1 + 2 * len(pairs)] = len(pairs), *itertools.chain(*pairs)
-    if ring:
-        table[:, 1::2] %= ring
-    table[:, 1::2] *= (last.outputs if adjoint else last.inputs) * shape.channels
-    table[:, 2::2] *= last.kernel * shape.channels
+        inside = [(line % ring if ring else line, row) for line, row in pairs if line is not None]
+        outside = [(0, row) for line, row in pairs if line is None]
+        entry[: 2 + 2 * len(pairs)] = len(inside), len(outside), *itertools.chain(*inside, *outside)
+    table[:, 2::2] *= (last.outputs if adjoint else last.inputs) * shape.channels
+    table[:, 3::2] *= last.kernel * shape.channels
     return table
 
 
@@ -104,6 +113,7 @@ class Sweep(NamedTuple):
 
     channels: int
     rest: int
+    taps: int
     tiles: tuple[Tiles, ...]
 
 
@@ -124,7 +134,8 @@ class Sliding:
         """The arrays on the target's side start at the first of the ``lines``."""
         shape, table = self.shape, lines_of(self.shape, self.adjoint, ring)
         sample = 0 if ring else prod((shape.y if self.adjoint else shape.x).shape[1:])
-        sweep = Sweep(shape.channels, len(channels) % LANES, tiles_of(shape.window[-1], self.adjoint))
+        last = shape.window[-1]
+        sweep = Sweep(shape.channels, len(channels) % LANES, last.kernel, tiles_of(last, self.adjoint))
         where = *table.shape, sample, lines.start, len(lines), channels.start, len(channels) // LANES
         return code(*arrays, table, *where, sweep=sweep, **more)
 
@@ -186,7 +197,12 @@ class Place(NamedTuple):
     def rows(self) -> Iterator[tuple[Int, Int]]:
         """Emit a loop over its offsets in each line of the source that it meets, and in the kernel's row."""
         for k in span(self.line[0]):
-            yield self.source + self.line[2 * k + 1], self.channel + self.line[2 * k + 2]
+            yield self.source + self.line[2 * k + 2], self.channel + self.line[2 * k + 3]
+
+    def padded_rows(self) -> Iterator[Int]:
+        """The same for the kernel's rows that meet only padding."""
+        for k in span(self.line[1]):
+            yield self.channel + self.line[2 * (self.line[0] + k) + 3]
 
 
 def _vectors(sweep: Sweep, where: Table) -> Iterator[tuple[Int, int]]:
@@ -215,9 +231,15 @@ def _places(sweep: Sweep, where: Table) -> Iterator[Place]:
                     yield Place(tiles, line, lanes, c, target + c, source + c)
 
 
-def _positions(start: Floats, sweep: Sweep, place: Place) -> Callable[[int], Vector]:
+def _positions(start: Floats, sweep: Sweep, place: Place) -> Callable[[int | None], Vector]:
     """The vector at each position from ``start`` on. It is loaded when it is first asked for."""
-    return functools.cache(lambda position: (start + position * sweep.channels).load(place.lanes))
+    return functools.cache(
+        lambda at: Vector.zero() if at is None else (start + at * sweep.channels).load(place.lanes)
+    )
+
+
+def _times_zero(vectors: Iterable[Vector]) -> Vector:
+    return functools.reduce(lambda total, vector: total + 0 * vector, vectors, Vector.zero())
 
 
 @routine
@@ -232,8 +254,10 @@ def _convolve(
     epilogue: Epilogue,
 ) -> None:
     for place in _places(sweep, *where):
-        start = (bias + place.channel).load(place.lanes) if epilogue.bias else Vector.zero()
-        sums = [Sum(start) for _ in range(place.tiles.width)]
+        start = Sum((bias + place.channel).load(place.lanes) if epilogue.bias else Vector.zero())
+        for row in place.padded_rows():
+            start.add(_times_zero(map(_positions(kernel + row, sweep, place), range(sweep.taps))))
+        sums = [Sum(start.total) for _ in range(place.tiles.width)]
         for line, row in place.rows():
             x, taps = _positions(source + line, sweep, place), _positions(kernel + row, sweep, place)
             for at, tap, i in place.tiles.terms:
@@ -247,6 +271,12 @@ def _convolve(
 @routine
 def _correlate(dy: Floats, source: Floats, dkernel: Floats, taps: Int, *where: Table, sweep: Sweep) -> None:
     """The same pairs, but a tile of dy stays in the registers, and each tap has a sum."""
+
+    def add_to(row: Int, sums: dict[int, Vector], lanes: int) -> None:
+        for tap, total in sums.items():
+            entry = dkernel + row + tap * sweep.channels
+            entry.store(entry.load(lanes) + total, lanes)
+
     for tap in span(taps):
         for c, lanes in _vectors(sweep, *where):
             (dkernel + tap * sweep.channels + c).store(Vector.zero(), lanes)
@@ -256,6 +286,6 @@ def _correlate(dy: Floats, source: Floats, dkernel: Floats, taps: Int, *where: T
             x, sums = _positions(source + line, sweep, place), dict[int, Vector]()
             for at, j, i in place.tiles.terms:
                 sums[j] = sums[j] + x(at) * gradients[i] if j in sums else x(at) * gradients[i]
-            for j, total in sums.items():
-                entry = dkernel + row + j * sweep.channels
-                entry.store(entry.load(place.lanes) + total, place.lanes)
+            add_to(row, sums, place.lanes)
+        for row in place.padded_rows():
+            add_to(row, dict.fromkeys(range(sweep.taps), _times_zero(gradients)), place.lanes)

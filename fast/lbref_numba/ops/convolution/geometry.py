@@ -21,10 +21,13 @@ class Geometry:
     filters: int
     groups: int
     window: Window
+    #: Whether x has its channels first. All other tensors have them last.
+    nchw: bool = False
 
     @property
     def x(self) -> Spec:
-        return Spec((self.batch, self.channels, *self.window.inputs), np.float32).channels_last()
+        x = Spec((self.batch, self.channels, *self.window.inputs), np.float32)
+        return x if self.nchw else x.channels_last()
 
     @property
     def y(self) -> Spec:

@@ -86,6 +86,7 @@ class Im2col:
 
     def __init__(self, shape: Geometry, adjoint: bool = False) -> None:
         self.source = source = shape.y if adjoint else shape.x
+        self.nchw = shape.nchw and not adjoint
         along = [_phases(axis, adjoint) for axis in shape.window]
         self.phases = list(itertools.product(*along))
         reach = [[at for phase in phases for at in phase.corners] for phases in along]
@@ -121,7 +122,7 @@ class Im2col:
     def room(self, slab: Slab) -> Spec:
         """For the padded copy of a slab, if the source needs one."""
         shape = len(slab.samples) * self.pads, self.source.shape[1], len(self._rows(slab)), *self.sizes[1:]
-        return Spec(shape, np.float32).channels_last()
+        return Spec(shape, np.float32, self.source.order)
 
     def _rows(self, slab: Slab) -> range:
         stop = min((slab.rows.stop - 1) * self.step + self.span, self.sizes[0])
@@ -153,23 +154,26 @@ class Im2col:
         ranges = [rows, *map(range, self.sizes[1:])]
         *outer, last = (range(run.start - b, run.stop - b) for run, b in zip(ranges, self.before))
         channels, *sizes = self.source.shape[1:]
+        images, strides = len(samples), (padded.strides[0] // 4, self.source.strides[0])
+        if self.nchw:  # each channel is padded as an image of its own
+            images, channels, strides = images * channels, 1, (padded.strides[1] // 4, self.source.strides[1])
         left, right = (min(max(count, 0), len(last)) for count in (-last.start, last.stop - sizes[-1]))
         counts = [count * channels for count in (left, len(last) - left - right, right)]
         lines = _lines(tuple(outer), tuple(sizes), max(last.start, 0), channels)
         return _pad(
-            *(padded, padded.strides[0] // 4, source[samples.start :], self.source.strides[0], len(samples)),
+            *(padded, strides[0], source[samples.start :], strides[1], images),
             *(lines, len(lines), *[count // LANES for count in counts]),
             rests=tuple(count % LANES for count in counts),
         )
 
     def windows(self, padded: Array, phase: Sequence[Phase], slab: Slab) -> Array:
         """(groups, samples, *windows, *taps, channels of a group)."""
-        sample, _, *strides = padded.strides
+        sample, channel, *strides = padded.strides
         counts = [len(axis.targets) for axis in phase]
         counts[0] = len(range(slab.rows.start, min(slab.rows.stop, counts[0])))
         rows = [(count, axis.step * stride) for count, axis, stride in zip(counts, phase, strides)]
         taps = [(len(axis.taps), axis.gap * stride) for axis, stride in zip(phase, strides)]
-        axes = (self.groups, 4 * self.depth), (len(padded), sample), *rows, *taps, (self.depth, 4)
+        axes = (self.groups, 4 * self.depth), (len(padded), sample), *rows, *taps, (self.depth, channel)
         corner = [slice(axis.first + before, None) for axis, before in zip(phase, self.before)]
         shape, steps = zip(*axes)
         return as_strided(padded[:, :, *corner], shape, steps)

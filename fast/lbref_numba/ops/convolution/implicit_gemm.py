@@ -69,7 +69,7 @@ class Cached:
 
     def __init__(self, shape: Geometry, adjoint: bool = False) -> None:
         self.shape, self.im2col = shape, Im2col(shape, adjoint)
-        self.name = "implicit gemm" + " across groups" * shape.depthwise
+        self.name = "implicit gemm" + " across groups" * shape.depthwise + " from nchw" * shape.nchw
         self.threads = threads_for(4 * shape.multiplications)
         room = self.im2col.room(self.im2col.largest_slab)
         self.padded = per_thread(self.threads, room)

@@ -9,7 +9,7 @@ from lbref.ops import Array
 from ...gemm.macrokernel import NO_EPILOGUE, Epilogue
 from ..affine import WEIGHTS, Affine, X, twin_of
 from ..passes import Product, WeightGradient
-from .choice import choose
+from .choice import choose, for_images
 from .geometry import Geometry
 
 
@@ -22,7 +22,10 @@ class Convolution(Affine):
         window = self.op.window(x.shape, kernel.shape)
         groups = self.op.groups
         self.shape = Geometry(x.shape[0], kernel.shape[1] * groups, kernel.shape[0], groups, window)
-        self.inputs[X], self.inputs[WEIGHTS] = x.channels_last(), kernel.ordered(self.shape.kernel.order)
+        if type(self.op) is ops.Convolution and not self.problem.wanted[X] and x.same_layout(x.ordered()):
+            self.shape = for_images(self.shape, self.problem.training, self.backend)
+        self.inputs[X] = x if self.shape.nchw else x.channels_last()
+        self.inputs[WEIGHTS] = kernel.ordered(self.shape.kernel.order)
         self.outputs[0] = y.channels_last()
 
     def choose(self, role: str, epilogue: Epilogue = NO_EPILOGUE) -> Any:
