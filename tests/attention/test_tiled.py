@@ -36,6 +36,19 @@ def test_any_number_of_threads_gives_the_same_bits(rng):
     np.testing.assert_allclose(results[0], [y, *op.backward(saved, dy)[:3]], 0, 1e-5)
 
 
+@pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "dy"])
+def test_a_nan_spreads_as_far_as_in_the_definition(rng, spoiled):
+    """Only heads that hold one take the slow products, which leave out the hidden keys."""
+    op, arrays = ops.Attention(2, True), rng.standard_normal((4, 2, 150, 6), np.float32)
+    arrays[spoiled, 1, 101, 4] = np.nan
+    results = []
+    for each in op, Twin(op, lb.get_backend("numba")):
+        y, saved = each.forward(*arrays[:3])
+        results.append([y, *each.backward(saved, arrays[3])[:3]])
+    np.testing.assert_allclose(results[1], results[0], 0, 1e-5)
+    assert 0 < np.isnan(results[1]).mean() < 1 / 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_problems(seed):

@@ -4,6 +4,7 @@
     macrokernel     the two loops over such tiles, and the epilogue that stores them
     inner_product   the same for a C of only a few columns
     packing         copies A or B into micro-panels, which the microkernel reads from end to end
+    prefetch        asks for the next block of A while this one is multiplied
     blocking        the three loops over cache blocks of MC rows, KC steps of k and NC columns
     partition       shares loops out among threads
 

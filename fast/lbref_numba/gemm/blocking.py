@@ -1,7 +1,7 @@
 """The three loops around the macrokernel, which keep blocks of A and B in a core's caches.
 
-A thread takes an MC x KC block of A, and lets blocks of NC columns of B go past it. Each is packed just
-before it is needed, so no copy ever travels back to memory.
+A thread takes a KC x NC block of B, and lets all its rows of A go past it, MC at a time. The block is packed
+just before it is needed, so no copy ever travels back to memory. A is read where it is, and so is a narrow B.
 """
 
 import itertools
@@ -19,14 +19,16 @@ from ..jit.unrolled import Step, program
 from ..jit.vectors import load, store
 from ..memory import LINE, Workspace, scatter_tables
 from .macrokernel import Activation, Epilogue, lines_for, macrokernel
-from .microkernel import MR, NR, tile_width
-from .packing import pack, pack_rows
+from .microkernel import MR, NR, tallest, tile_width
+from .packing import as_panels, pack, pack_rows
 from .partition import blocks, deal, runs, splits, threads_for
+from .prefetch import collide, requests
 
 Scattered = tuple[Array, Array, Array]  # an array, and the offsets of its rows and of its columns
 
-#: A block of A and a few panels of B share the level-2 cache. A block with less depth may be wider.
-MC, KC, NC = 48 * MR, 384, 64
+#: A block of B and two of A share the level-2 cache, which is larger where vectors are wide.
+#: A block with less depth may be wider.
+MC, KC, NC = (16 * MR, 384, 256) if LANES > 8 else (8 * MR, 384, 128)
 #: A matrix of so few entries stays in every core's cache from one call to the next.
 SMALL = 1 << 16
 #: Up to so many rows, the time goes to fetching B, which is then best read once and from end to end.
@@ -45,18 +47,14 @@ class Gemm:
         self.prepacked, self.a_run, self.width = prepacked, a_run, tile_width(rows) if prepacked else NR
         self.streams = prepacked and rows <= FEW_ROWS
         self.packed = Spec((-(-columns // self.width), depth, self.width), np.float32)
-        threads = threads_for(max(rows, 4) * depth * columns)
-        if depth * columns <= SMALL and rows >= 2 * MR * threads and not a_run:
-            down, deep, across = threads, 1, 1  # as in other layers, so each thread has its samples at hand
-        else:
-            down, deep, across = _best_split(rows, depth, columns, self.width, a_run > 0, threads)
+        down, deep, across = self._split(rows, depth, columns)
         depths = blocks(depth, 16 * KC if self.streams else KC, LINE, deep) if depth else [range(0)]
         self.parts, kc = deal(depths, deep), len(depths[0]) or 1
-        mc, nc = (MC // 3, columns) if prepacked else (MC, min(KC * NC // kc, 4 * NC) // NR * NR)
+        nc = columns if self.streams else KC * NC // kc // NR * NR
         self.shares = list(
             itertools.product(
                 range(len(self.parts)),
-                deal(blocks(rows, mc, MR, down), down),
+                deal(blocks(rows, MC, MR, down), down),
                 deal(blocks(columns, nc, self.width, across), across),
             )
         )
@@ -64,9 +62,30 @@ class Gemm:
         self.workspace = Workspace(
             Spec((len(self.parts), rows * (len(self.parts) > 1), columns), np.float32),
             Spec((count, a_panels, kc + LANES, MR), np.float32),
-            Spec((count, nc // NR * (not prepacked), kc + 1, NR), np.float32),
+            Spec((count, 0 if prepacked else -(-min(nc, columns) // NR), kc + 1, NR), np.float32),
         )
         self.scratch = self.workspace.spec
+
+    def _split(self, rows: int, depth: int, columns: int) -> Sequence[int]:
+        """Into how many parts to cut rows, depth and columns, so that the busiest thread is done soonest."""
+        threads = threads_for(max(rows, 4) * depth * columns)
+        # Small weights: share out the samples, as other layers do, so that each thread has its own at hand.
+        if self.a_run and rows * columns <= SMALL and depth >= 64 * threads:
+            return 1, threads, 1
+        if not self.a_run and depth * columns <= SMALL and rows >= 2 * MR * threads:
+            return threads, 1, 1
+        # Rows of A and C come while others are multiplied, but everything waits for B to be packed.
+        hidden = 1 if self.prepacked else 0.25
+
+        def cost(way: tuple[int, int, int]) -> float:
+            m, k, n = (
+                -(-size // (parts * unit)) * unit
+                for size, parts, unit in zip((rows, depth, columns), way, (1, 1, self.width))
+            )
+            stored = m * n * (3 if way[1] > 1 else hidden) * (1.1 if way[2] > 1 else 1)  # best in whole rows
+            return m * k * n + 2 * LANES * (k * n + m * k * hidden + stored)
+
+        return min(splits(threads, self.a_run > 0), key=cost)
 
     def prepack(self, packed: Array, b: Array) -> list[Call]:
         """The calls that pack all of B, which is (*depth, columns)."""
@@ -80,25 +99,31 @@ class Gemm:
         partial, *panels = self.workspace.split(scratch)
         (c_rows, _), (a_rows, a_columns) = (scatter_tables(array, c.ndim - 1) for array in (c, a))
 
+        def a_block(i: range, k: range) -> Scattered:
+            return a, a_rows[_cut(i)], a_columns[_cut(k)]
+
         def steps(share: Any, a_panels: Array, b_panels: Array) -> Iterator[Step]:
             depths, total = self.parts[share[0]], partial[share[0]] if partial.size else c
+            turns = list(itertools.product(depths, share[2], share[1]))
             held = None
-            for rows, depth in itertools.product(share[1], depths):
-                i, k = slice(rows.start, rows.stop), slice(depth.start, depth.stop)
-                first, last = depth is depths[0], depth is depths[-1]
-                block = a, a_rows[i], a_columns[k]
-                if self.a_run:
-                    block = yield from self._pack_a(a_panels, rows.start, *block)
-                for columns in share[2]:
-                    if self.prepacked:
-                        b_panels = b[columns.start // self.width :, k]
-                    elif held != (depth, columns):
-                        held = depth, columns
-                        yield from pack(b_panels, b[k, columns.start : columns.stop])
-                    ends = total, (None if share[0] else addend) if first else total, bias if last else None
-                    yield from self._block(
-                        ends, c_rows[i], columns, block, b_panels, activation if last else None
-                    )
+            for (k, j, i), (next_k, _, next_i) in itertools.pairwise([*turns, turns[-1]]):
+                if self.prepacked:
+                    b_panels = b[j.start // self.width :, _cut(k)]
+                elif _serves_unpacked(b):
+                    b_panels = as_panels(b[_cut(k), _cut(j)], NR)
+                elif i is share[1][0]:
+                    yield from pack(b_panels, b[_cut(k), _cut(j)])
+                if held != (i, k):
+                    held, block = (i, k), a_block(i, k)
+                    # A transposed A takes a new cache line at every step of k, which only wide tiles hide.
+                    if self.a_run and (LANES <= 8 or collide(block[2])):
+                        block = yield from self._pack_a(a_panels, i.start, *block)
+                first, last = k is depths[0], k is depths[-1]
+                ends = total, (None if share[0] else addend) if first else total, bias if last else None
+                ahead = None if (next_i, next_k) == held else a_block(next_i, next_k)
+                yield from self._block(
+                    ends, c_rows[_cut(i)], j, block, b_panels, activation if last else None, ahead
+                )
 
         calls = [program([list(steps(*own)) for own in zip(self.shares, *panels)])]
         return calls + add_rows(c.reshape(-1), partial.reshape(len(partial), -1)) if partial.size else calls
@@ -117,40 +142,45 @@ class Gemm:
         return panels, rows[places], columns
 
     def _block(
-        self, ends: Any, c_rows: Array, columns: range, a: Scattered, panels: Array, activation: Activation
+        self,
+        ends: Any,
+        c_rows: Array,
+        columns: range,
+        a: Scattered,
+        panels: Array,
+        activation: Activation,
+        ahead: Any,
     ) -> Iterator[Step]:
-        """``ends`` are C, the addend and the bias, whole."""
+        """``ends`` are C, the addend and the bias, whole. ``ahead`` is a block of A to prefetch, or None."""
         pitch = panels.strides[0] // 4
         # Wide vectors use up a panel too fast for the CPU to fetch it unasked, so they ask for the next one.
         prefetch = 64 * LINE if self.streams else pitch if self.prepacked and LANES > 8 else 0
         for first, count, size in runs(len(columns), self.width):
             c, addend, bias = (x if x is None else x[..., columns.start + first * self.width :] for x in ends)
+            steps = count * (len(c_rows) // tallest(-(-size // LANES))) * len(a[2])
+            words = requests(ahead, steps) if ahead and steps and not first else []
             yield macrokernel(
                 *(c, c_rows, self.width, addend, bias),
                 *(*a, 0),
-                *(panels[first:], self.width, pitch, prefetch),
+                *(panels[first:], panels.strides[1] // 4, pitch, prefetch),
                 *(count, len(c_rows), len(a[2]), 0, 1),
+                *words,
                 width=size,
                 epilogue=Epilogue(bias is not None, addend is not None, activation),
                 depthwise=False,
+                looks_ahead=bool(words),
                 prefetches=prefetch and lines_for(len(c_rows), size),
             )
 
 
-def _best_split(
-    rows: int, depth: int, columns: int, width: int, split_k: bool, threads: int
-) -> Sequence[int]:
-    """Into how many parts to cut rows, depth and columns, so that the busiest thread is done soonest."""
+def _serves_unpacked(b: Array) -> bool:
+    """Wide tiles read B from the level-2 cache anyway, so it need only have aligned rows that are near."""
+    aligned = b.strides[1] == 4 and b.strides[0] % (4 * LANES) == 0
+    return LANES > 8 and aligned and b.strides[0] // 4 <= max(NC, SMALL // max(len(b), 1))
 
-    def cost(way: tuple[int, int, int]) -> float:
-        m, k, n = (
-            -(-size // (parts * unit)) * unit
-            for size, parts, unit in zip((rows, depth, columns), way, (1, 1, width))
-        )
-        fetched = m * k + k * n + m * n * (3 if way[1] > 1 else 1)
-        return m * k * n + 2 * LANES * fetched
 
-    return min(splits(threads, split_k), key=cost)
+def _cut(run: range) -> slice:
+    return slice(run.start, run.stop)
 
 
 def add_rows(total: Array, rows: Array) -> list[Call]:

@@ -13,6 +13,7 @@ from ..jit.unrolled import Floats, Int, Step, Sum, Table, Vector, routine, span
 from ..memory import LINE, scatter_tables
 from .microkernel import microkernel, row_tiles, tallest, tile_width
 from .partition import runs
+from .prefetch import Prefetcher
 
 #: Any formula of one input, traced.
 Activation = Program | None
@@ -94,14 +95,20 @@ def macrokernel(
     depth: Int,
     first_column: Int,
     panels: Int,
-    *,
+    *ahead: Table,
     width: int,
     epilogue: Epilogue,
     depthwise: bool,
     prefetches: int,
+    looks_ahead: bool = False,
 ) -> None:
-    """``multiply``, for ``panels`` runs of ``width`` columns. Each stays in the cache as A goes by."""
+    """``multiply``, for ``panels`` runs of ``width`` columns. Each stays in the cache as A goes by.
+
+    If it ``looks_ahead``, the whole tiles make the ``requests`` in ``ahead`` as they go.
+    """
     vectors = [(lane, width - lane) for lane in range(0, width, LANES)]
+
+    prefetcher = Prefetcher(*ahead) if looks_ahead else None
 
     def load(start: Floats) -> list[Vector]:
         return [(start + lane).load(count) for lane, count in vectors]
@@ -112,6 +119,8 @@ def macrokernel(
         places = [corner + c_rows[top + i] for i in range(height)]
         for place, lane in itertools.product(places, range(0, width, LINE)):
             (c + place + lane).prefetch()
+            if epilogue.add:
+                (addend + place + lane).prefetch()
         first_line = top // tallest(len(vectors)) * prefetches
         prefetched = [(first_line + i) % -(-width // LINE) * LINE for i in range(prefetches)]
 
@@ -120,6 +129,8 @@ def macrokernel(
             return (entry + lane).load(count) if depthwise else entry.broadcast()
 
         def row_of_b(k: Int) -> list[Vector]:
+            if prefetcher and height == tallest(len(vectors)):
+                prefetcher.step()
             for lane in prefetched:
                 (panel + k * b_row_stride + prefetch + lane).prefetch()
             return load(panel + k * b_row_stride)

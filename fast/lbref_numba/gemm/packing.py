@@ -14,7 +14,7 @@ from lbref.ops import Array
 
 from ..jit import LANES
 from ..jit.unrolled import Floats, Int, Step, Table, Vector, routine, span
-from ..memory import scatter_tables
+from ..memory import LINE, scatter_tables
 from .partition import runs
 
 
@@ -44,6 +44,12 @@ def pack_rows(panels: Array, array: Array, rows: Array, columns: int, start: int
         yield _pack_rows(panels[first:], pitch, count, *where, width=width, size=size)
 
 
+def as_panels(matrix: Array, width: int) -> Array:
+    """A view of a matrix with contiguous rows that is indexed like its panels. The last may overhang."""
+    shape = -(-matrix.shape[1] // width), len(matrix), width
+    return np.lib.stride_tricks.as_strided(matrix, shape, (4 * width, *matrix.strides))
+
+
 def transposed(vectors: list[Vector]) -> list[Vector]:
     """Each round exchanges one bit of the vectors' numbers with the same bit of the lanes' numbers."""
     square, bit = vectors + [Vector.zero()] * (LANES - len(vectors)), LANES
@@ -66,12 +72,15 @@ def _pack_rows(
     width: int,
     size: int,
 ) -> None:
-    for k in span(depth):
-        row, later = (source + start + rows[i] for i in (k, (k + 8).at_most(depth - 1)))
-        for p in span(panels):
-            for lane in range(0, size, LANES):
-                (later + p * width + lane).prefetch()
-                (target + p * pitch + k * width + lane).store((row + p * width + lane).load(size - lane))
+    """Panel by panel, unless several of them share each cache line of the source."""
+    together, apart = (panels, 1) if width < LINE else (1, panels)
+    for first in span(apart):
+        for k in span(depth):
+            row, later = (source + start + rows[i] for i in (k, (k + 8).at_most(depth - 1)))
+            for p in (first + other for other in span(together)):
+                for lane in range(0, size, LANES):
+                    (later + p * width + lane).prefetch()
+                    (target + p * pitch + k * width + lane).store((row + p * width + lane).load(size - lane))
 
 
 @routine

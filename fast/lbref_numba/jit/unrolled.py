@@ -17,7 +17,7 @@ the operations of ``vectors.py`` serve both.
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -33,25 +33,27 @@ from .memory import Floats, Table
 from .system import call_c
 from .values import WORD, Int, Vector, code, emitting, on_stack
 
-__all__ = ["Floats", "Int", "Step", "Sum", "Table", "Vector", "program", "routine", "span"]
+__all__ = ["Floats", "Int", "Step", "Sum", "Table", "Vector", "program", "routine", "span", "when"]
+
+T = TypeVar("T", Vector, Int)
 
 
-class Sum:
-    """A vector that lasts from one iteration of a ``span`` to the next."""
+class Sum(Generic[T]):
+    """A vector or a scalar that lasts from one iteration of a ``span`` to the next."""
 
-    def __init__(self, start: Vector) -> None:
-        self.slot, self.dtype = on_stack(start.value.type), start.dtype
+    def __init__(self, start: T) -> None:
+        self.slot, self.kind, self.dtype = on_stack(start.value.type), type(start), start.dtype
         self.total = start
 
-    def add(self, term: Vector) -> None:
+    def add(self, term: Any) -> None:
         self.total += term
 
     @property
-    def total(self) -> Vector:
-        return Vector(code().load(self.slot), self.dtype)
+    def total(self) -> T:
+        return self.kind(code().load(self.slot), self.dtype)
 
     @total.setter
-    def total(self, value: Vector) -> None:
+    def total(self, value: T) -> None:
         code().store(value.value, self.slot)
 
 
@@ -69,6 +71,12 @@ def span(count: Int | int) -> Iterator[Int]:
     index.value.add_incoming(builder.add(index.value, WORD(1), flags=["nsw"]), builder.block)
     builder.branch(test)
     builder.position_at_end(after)
+
+
+def when(condition: Int) -> Iterator[None]:
+    """``for _ in when(condition)`` is an ``if`` in the machine code."""
+    with code().if_then(condition.value):
+        yield
 
 
 class Step(NamedTuple):

@@ -41,6 +41,8 @@ for name, x, out in [
     ("image", (2, 3, 4, 2), 5),
     ("no steps", (2, 0, 3), 4),
     ("large", (9, 30, 65), 50),
+    ("whole vectors", (4, 70, 48), 80),
+    ("several blocks", (3, 100, 1024), 300),
 ]:
     CASES += [Case(name, ChannelwiseFullyConnected(), x, weight(out, prod(x[2:])), (out,))]
 

@@ -1,12 +1,13 @@
 """Small matrices in the cache, for a routine that copies, transposes and multiplies them as it goes."""
 
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...gemm.microkernel import NR, microkernel, row_tiles
+from ...gemm.microkernel import NR, microkernel, row_tiles, tallest
 from ...gemm.packing import transposed
 from ...gemm.partition import runs
 from ...jit import LANES
@@ -46,10 +47,15 @@ def pieces(size: int, width: int) -> Iterator[tuple[Int, int]]:
             yield (i + first) * width, length
 
 
-def copy(target: Matrix, source: Matrix, rows: Any, columns: int) -> None:
+def copy(target: Matrix, source: Matrix, rows: Any, columns: int, factor: float = 1.0) -> Int:
+    """target = factor * source. It returns whether all that is finite."""
+    found = Sum(Vector.of(0, np.int32))
     for i in span(rows):
         for j, count in pieces(columns, LANES):
-            target.at(i, j).store(source.at(i, j).load(count), count)
+            value = source.at(i, j).load(count)
+            target.at(i, j).store(value if factor == 1 else value * factor, count)
+            found.total |= reinterpret(value - value, np.int32)  # which has no bit set, or is NaN
+    return found.total.across(operator.or_).first() == 0
 
 
 def clear(target: Matrix, rows: Any, columns: int) -> None:
@@ -68,18 +74,13 @@ def transpose(target: Matrix, source: Matrix, rows: int, columns: int, factor: A
 
 
 def multiply(
-    c: Matrix, a: Matrix, b: Matrix, sizes: tuple[Any, Any, int], add: bool, hiding: str = ""
+    c: Matrix, a: Matrix, b: Matrix, sizes: tuple[Any, Any, int], add: bool, meanwhile: Callable[[], None]
 ) -> None:
     """c = a b, or with ``add`` c += a b. ``sizes`` are the rows, the depth and the columns.
 
-    ``hiding`` names the factor, "a" or "b", that may hold ``HIDDEN``.
+    The code of ``meanwhile`` goes before each tile.
     """
     rows, depth, columns = sizes
-
-    def multiply_add(total: Vector, a: Vector, b: Vector) -> Vector:
-        if not hiding:
-            return total + a * b
-        return (total + a * b).unless(reinterpret(a if hiding == "a" else b, np.int32) == -(2**31), total)
 
     def tile(top: Int, height: int, left: Int, lanes: range) -> None:
         lines, panel = Matrix(a.at(top), a.down, a.across), Matrix(b.at(0, left), b.down)
@@ -90,7 +91,6 @@ def multiply(
             depth,
             lambda i, _, k: entry_of_a(i, k),
             lambda k: [(panel.at(k) + lane).load() for lane in lanes],
-            multiply_add,
         )
         corner = c.at(top, left)
         for i, row in enumerate(sums):
@@ -100,4 +100,17 @@ def multiply(
 
     for left, width in pieces(whole_vectors(columns), NR):
         for top, height in row_tiles(rows, width // LANES):
+            if height == tallest(width // LANES):
+                meanwhile()
             tile(top, height, left, range(0, width, LANES))
+
+
+def add_seen_terms(c: Matrix, a: Matrix, b: Matrix, sizes: tuple[Any, Any, int], hiding: str) -> None:
+    """c += a b, slowly, without the terms in which the factor ``hiding``, "a" or "b", is ``HIDDEN``."""
+    rows, depth, columns = sizes
+    for i in span(rows):
+        for k in span(depth):
+            for j, _ in pieces(whole_vectors(columns), LANES):
+                factors = {"a": a.at(i, k).broadcast(), "b": b.at(k, j).load()}
+                hidden = reinterpret(factors[hiding], np.int32) == -(2**31)
+                c.at(i, j).store(c.at(i, j).load() + (factors["a"] * factors["b"]).unless(hidden, 0))

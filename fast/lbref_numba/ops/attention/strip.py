@@ -4,6 +4,7 @@ Each query then has a lane of its own, so that softmax never adds up across lane
 their vectors whatever the width of a head.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 from lbref.ops.random import GOLDEN, scramble
 
 from ...jit import LANES
-from ...jit.unrolled import Floats, Int, Table, Vector, span
+from ...jit.unrolled import Floats, Int, Sum, Table, Vector, span, when
 from ...jit.vectors import iota, where
+from ...memory import LINE
 from .matrices import HIDDEN, Matrix, whole_vectors
 
 #: The queries of a strip, and the keys of a tile. A tile of scores stays in the level-1 cache.
@@ -80,15 +82,33 @@ class Head:
             length = Int.of(Table.at(lengths.value, settings.lengths)[self.sample], np.int64)
             self.keys = clamp(length - sizes.first_key, sizes.keys)
 
-    def of(self, tensor: Floats, steps: Int, width: int) -> Matrix:
-        """Its part of a tensor (N, steps, heads * width)."""
-        row = self.sizes.heads * width
-        return Matrix(tensor + (self.sample * steps * row + self.head * width), row)
+    def of(self, tensor: Floats, steps: Int, width: int, later: int = 0) -> Matrix:
+        """Its part of a tensor (N, steps, heads * width), or that of a later head."""
+        index, heads = self.index + later, self.sizes.heads
+        return Matrix(tensor + (index // heads * steps * heads + index % heads) * width, heads * width)
 
     def strips(self, bias: Floats, counter: Table) -> Iterator["Strip"]:
         count, groups = (self.sizes.queries + (STRIP - 1)) // STRIP, self.sizes.groups
         for i in span((count - self.group + groups - 1) // groups):
             yield Strip(self, (self.group + i * groups) * STRIP, bias, counter)
+
+
+class NextHead:
+    """Prefetches the next task's rows, a few at each call. They are too far apart for the CPU to foresee."""
+
+    def __init__(self, head: Head, exists: Int, tensors: list[tuple[Floats, Int, int]], rows: int) -> None:
+        """``tensors`` are the arguments of ``Head.of`` for each."""
+        sizes = head.sizes
+        self.parts = [(head.of(x, steps, width, later=1), width) for x, steps, width in tensors]
+        self.rows, self.top = rows, Sum(Int.of(0, np.int64))
+        self.stop = sizes.keys.at_most(sizes.queries).unless(~exists | (sizes.groups > 1), 0)
+
+    def __call__(self) -> None:
+        for _ in when(self.top.total < self.stop):
+            for (matrix, width), row in itertools.product(self.parts, range(self.rows)):
+                for column in range(0, width, LINE):
+                    matrix.at(self.top.total + row, column).prefetch()
+            self.top.add(self.rows)
 
 
 class Strip:
@@ -101,7 +121,8 @@ class Strip:
         self.diagonal = sizes.first_query + top - sizes.first_key
         self.bias = Matrix(bias + (head.sample * sizes.by_sample + head.head * sizes.by_head), sizes.by_key)
         if self.settings.keep_prob < 1:
-            seed, step, stream = (Int.of(x, np.uint64) for x in (counter[0], counter[1], sizes.stream))
+            words: Any = [Int.of(x, np.uint64) for x in (counter[0], counter[1], sizes.stream)]
+            seed, step, stream = words
             bits = scramble(scramble(scramble(seed) + step) + stream)
             bits = hashed(hashed(bits, sizes.first_sample + head.sample), sizes.first_head + head.head)
             queries = Vector.of(iota(), np.int64) + (sizes.first_query + top)
@@ -110,7 +131,7 @@ class Strip:
     def tiles(self) -> Iterator[tuple[Int, Int, bool]]:
         """Loops over the tiles of keys that it sees: the first, the count, and whether any are hidden."""
         keys, masked = self.head.keys, bool(self.settings.bias)
-        spans = [(0, keys, masked)]
+        spans: list[tuple[Any, Any, bool]] = [(0, keys, masked)]
         if self.settings.causal:
             middle, end = clamp(self.diagonal, keys), clamp(self.diagonal + self.queries, keys)
             spans = [(0, end, True)] if masked else [(0, middle, False), (middle, end, True)]
@@ -132,6 +153,13 @@ class Strip:
             return product, hidden
         return product + bias, hidden | (bias == -np.inf)
 
+    def mark(self, weights: Matrix, first: Int, count: Int) -> None:
+        """Write ``HIDDEN`` for the hidden keys of a tile. Adding 0 turns any other -0 into 0."""
+        for j in span(count):
+            for lane in HALVES:
+                weight = weights.at(j, lane).load() + 0.0
+                weights.at(j, lane).store(weight.unless(self.score(weight, first + j, lane, True)[1], HIDDEN))
+
     def dropout(self, key: Int, lane: int) -> Any:
         """0 or 1 / keep_prob in each lane."""
         keep_prob = self.settings.keep_prob
@@ -151,11 +179,6 @@ def hashed(bits: Any, position: Any) -> Any:
 
 def unless(hidden: Any, value: Vector, instead: float) -> Vector:
     return value if hidden is None else value.unless(hidden, instead)
-
-
-def weight(hidden: Any, value: Vector) -> Vector:
-    """A factor for ``multiply``. Adding 0 turns a -0 that was computed into 0, which is not ``HIDDEN``."""
-    return value if hidden is None else (value + 0.0).unless(hidden, HIDDEN)
 
 
 def clamp(value: Int, most: Any) -> Int:
