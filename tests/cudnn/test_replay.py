@@ -38,6 +38,27 @@ def test_graphs_give_the_bits_of_single_calls_as_data_rate_and_dropout_change(gp
     np.testing.assert_equal(dict(replayed.weights), dict(eager.weights))
 
 
+@pytest.mark.parametrize("name", ["gpt", "vit"])
+def test_a_transformers_step_launches_nothing_but_its_two_graphs(gpu, monkeypatch, name):
+    """One for forward and backward, and one for the update, which waits to hear that the step is finite."""
+    net, optimizer = (
+        (zoo.gpt(dropout=0.1) if name == "gpt" else zoo.vit()) if gpu else MODELS[name](),
+        lb.Adam(),
+    )
+    model, batch, replays, launch = (
+        net.model(backend="cudnn"),
+        net.random_batch(4),
+        [],
+        graphs.Replay.__call__,
+    )
+    monkeypatch.setattr(graphs.Replay, "__call__", lambda self: (replays.append(self), launch(self)))
+    for _ in range(3):
+        replays.clear()
+        model.train_step(batch, optimizer)
+    assert [len(replay.launches) for replay in replays if replay.calls] == [1, 1]
+    assert len(replays[0].calls) > 40 and replays[1].launches != replays[1].calls
+
+
 def test_every_kind_of_kernel_can_be_captured(gpu, monkeypatch):
     some = [
         "*/plain",
