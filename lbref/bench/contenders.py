@@ -36,7 +36,7 @@ def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
     if workload.precision == "int8":
         model = lb.quantize(model, batch)
     kernels = [task.kernel for task in model.schedule(batch, workload.task == "train").tasks]
-    _announce("predict" if workload.task == "predict" else "train_step", kernels)
+    announce("predict" if workload.task == "predict" else "train_step", kernels)
     if workload.task == "predict":
         return lambda: model.predict(batch), model.predict(batch)
     return first_update(
@@ -44,7 +44,7 @@ def lbref(workload: Workload, backend: Any, **keywords: Any) -> Entry:
     )
 
 
-def _announce(call: str, kernels: Iterable[Kernel]) -> None:
+def announce(call: str, kernels: Iterable[Kernel]) -> None:
     """Leave word for the row of what is timed, and of how many kernels are whose."""
     owners = Counter(kernel.label.partition(":")[0] for kernel in kernels).most_common()
     counts = [f"{owner} ({count})" if len(owners) > 1 else owner for owner, count in owners]
@@ -85,7 +85,7 @@ def epoch(workload: Workload, backend: Any, batches: int, fit: bool) -> Entry:
     """An epoch by ``fit``, with its checks, shuffling and progress bar, or by bare steps on slices."""
     model, sgd = workload.build().model(backend=backend), workload.optimizer()
     data, size = workload.batch(batches), workload.batch_size
-    _announce("an epoch of fit", [task.kernel for task in model.schedule(workload.batch()).tasks])
+    announce("an epoch of fit", [task.kernel for task in model.schedule(workload.batch()).tasks])
 
     def by_fit() -> None:
         with tempfile.TemporaryFile("w") as bar, redirect_stderr(bar), redirect_stdout(bar):
@@ -116,7 +116,7 @@ def _run(workload: Workload, backend: Any) -> Entry:
     layer, (x, *weights), dy = kernel_arrays(workload)
     model = lb.Model(layer, backend=backend)
     model.weights = dict(zip(model.weights, weights))
-    _announce("forward and backward", [task.kernel for task in model.schedule(x).tasks])
+    announce("forward and backward", [task.kernel for task in model.schedule(x).tasks])
 
     def step() -> list[Array]:
         run = model.forward(x)
@@ -129,7 +129,7 @@ def _run(workload: Workload, backend: Any) -> Entry:
 def _kernel(workload: Workload, name: Any) -> Entry:
     (layer, arrays, upstream), backend = kernel_arrays(workload), get_backend(name)
     kernel = backend.plan(Problem.of(layer.op, [Spec(x.shape, x.dtype) for x in arrays]))
-    _announce("the kernel alone", [kernel])
+    announce("the kernel alone", [kernel])
     inputs, dinputs = ([backend.empty(spec) for spec in kernel.inputs] for _ in range(2))
     y, dy = (backend.empty(kernel.outputs[0]) for _ in range(2))
     saved, early, late = (

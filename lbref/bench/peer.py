@@ -44,7 +44,7 @@ class TorchModel(nn.Module):
             if not isinstance(layer, L.Input):
                 unread.subtract(layer.parents)
                 module = self.translate(layer, loss and layer in wanted)
-                self.load(module, layer, network, weights)
+                load(module, layer, network, weights, self.weights)
                 self.layers.append(module)
                 parents = [parent and network.name(parent) for parent in layer.operands]
                 finished = {network.name(parent) for parent in layer.parents if not unread[parent]}
@@ -61,15 +61,6 @@ class TorchModel(nn.Module):
             copied = not isinstance(parent, L.Sum) or len(parent.parents) > 1
             module.inplace = isinstance(parent, DISPOSABLE) and copied and self.readers[parent] == 1
         return module.to(self.dtype)
-
-    def load(self, module: Any, layer: Layer, network: Network, weights: Mapping[str, Any]) -> None:
-        for own, weight in layer.weights.items():
-            stem, mark, rest = own.partition("_l")
-            key, name = network.keys[weight], NAMES.get(stem, stem) + mark + rest
-            holder = next(part for part in module.modules() if hasattr(part, name))
-            tensor = getattr(holder, name)
-            tensor.data.copy_(torch.tensor(weights[key]).reshape(tensor.shape))
-            setattr(holder, name, self.weights.setdefault(key, tensor))
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         values: dict[Any, Any] = {None: None, **batch}
@@ -99,6 +90,19 @@ class TorchModel(nn.Module):
                 at, transposed = self.origins.index(parent), isinstance(parent, L.Deconvolution)
                 self.layers[at] = fuse_conv_bn_eval(self.layers[at], self.layers[i], transposed)
                 self.layers[i] = nn.Identity()
+
+
+def load(
+    module: Any, layer: Layer, network: Network, weights: Mapping[str, Any], held: dict[str, Any]
+) -> None:
+    """Give the module its layer's weights. ``held`` collects the tensors by key, so that ties hold."""
+    for own, weight in layer.weights.items():
+        stem, mark, rest = own.partition("_l")
+        key, name = network.keys[weight], NAMES.get(stem, stem) + mark + rest
+        holder = next(part for part in module.modules() if hasattr(part, name))
+        tensor = getattr(holder, name)
+        tensor.data.copy_(torch.tensor(weights[key]).reshape(tensor.shape))
+        setattr(holder, name, held.setdefault(key, tensor))
 
 
 def main(outputs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import layers as L
 from .. import zoo
-from . import measures, networks, real_networks
+from . import generative, measures, networks, real_networks
 from .contenders import RUNTIMES
 from .measures import Measure
 from .networks import Build, convolutions, perceptron, scale_bias, tagger
@@ -131,6 +131,14 @@ for name, build, batch in [
     ("characters", partial(zoo.char_rnn, "gru", steps=64, streaming=False), 32),
 ]:
     add(f"layers/{name}", build, batch, torch=0.9)
+
+for name, build, batch in [
+    ("vae", zoo.vae, 64),
+    ("vae-atom", partial(zoo.vae, latent=128, encoder_size=256, decoder_size=512, decoder_layers=3), 32),
+    ("gan", zoo.dcgan, 64),
+    ("gan-32", partial(zoo.dcgan, 32, 3, 32, 100), 64),
+]:
+    MEASURES[f"generative/{name}"] = partial(generative.speed, Workload(build, batch, targets={"torch": 2.5}))
 
 for seed in range(SWEEP):
     text, build, batch = networks.random_network(seed)
