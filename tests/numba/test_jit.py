@@ -1,7 +1,9 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 pytest.importorskip("numba")
+from lbref_numba.jit import notice
 from lbref_numba.jit.loop import PARALLEL_WORK, loop
 
 
@@ -118,6 +121,19 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+def test_a_long_compilation_reports_its_progress_ever_more_rarely(monkeypatch, capsys):
+    monkeypatch.delenv("LBREF_QUIET", raising=False)
+    monkeypatch.setattr(notice, "time", SimpleNamespace(perf_counter=itertools.count(0, 0.5).__next__))
+    compiling = notice.Notice()
+    for _ in range(50):
+        with compiling():
+            pass
+    assert capsys.readouterr().err.splitlines() == [
+        "lbref: compiling loops for this CPU; later runs load them from disk",
+        *[f"lbref: compiling loops ({2 * seconds} so far, in {seconds} s)" for seconds in (4, 8, 16)],
+    ]
 
 
 def test_processes_that_compile_at_once_leave_one_good_file(project):

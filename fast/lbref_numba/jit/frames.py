@@ -1,7 +1,6 @@
 """A frame is the arguments of a compiled function, frozen into 64-bit words."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,9 @@ from lbref.backend.native_call import Pointers, Shift
 from lbref.ops import Array
 
 from .numba_internals import array_words
+
+#: An argument's type as plain data. A network binds thousands of frames, and Numba's types are slow to make.
+Kind = str | tuple[Any, ...]
 
 
 class Frame:
@@ -31,25 +33,34 @@ class Frame:
         self.words = (ctypes.c_int64 * len(words))(*words)
         self.address = ctypes.addressof(self.words)
 
-    def _pack(self, value: Any, words: list[int]) -> types.Type:
-        """Append ``value`` to the words, and return its Numba type."""
+    def _pack(self, value: Any, words: list[int]) -> Kind:
+        """Append ``value`` to the words, and return its kind."""
         if isinstance(value, np.ndarray):
             fields, address = array_words(value)
             self.addresses.append(len(words) + address)
             words += fields
-            return _array_type(value.dtype, value.ndim, "C" if value.flags.c_contiguous else "A")
+            return np.ndarray, value.dtype, value.ndim, "C" if value.flags.c_contiguous else "A"
         if isinstance(value, tuple):
-            return types.BaseTuple.from_types([self._pack(item, words) for item in value], type(value))
+            return type(value), *[self._pack(item, words) for item in value]
         if value is None:
-            return types.none
+            return "none"
         if isinstance(value, float | np.floating):
             double = isinstance(value, np.float64)
             words += struct.unpack(
                 "q", struct.pack("d", value) if double else np.float32(value).tobytes() * 2
             )
-            return types.float64 if double else types.float32
+            return "float64" if double else "float32"
         words.append(int(value))
-        return types.boolean if isinstance(value, bool | np.bool_) else types.int64
+        return "boolean" if isinstance(value, bool | np.bool_) else "int64"
+
+
+def numba_type(kind: Kind) -> types.Type:
+    if isinstance(kind, str):
+        return getattr(types, kind)
+    container, *details = kind
+    if container is np.ndarray:
+        return types.Array(from_dtype(details[0]), *details[1:])
+    return types.BaseTuple.from_types(list(map(numba_type, details)), container)
 
 
 def in_words(words: Any, positions: Sequence[int] | Array) -> Pointers:
@@ -71,8 +82,3 @@ def in_words(words: Any, positions: Sequence[int] | Array) -> Pointers:
         return [lambda distance: flat.put(inside, bound + distance)]
 
     return pointers
-
-
-@functools.cache
-def _array_type(dtype: np.dtype, ndim: int, layout: str) -> types.Array:
-    return types.Array(from_dtype(dtype), ndim, layout)

@@ -22,9 +22,8 @@ import numpy as np
 import platformdirs
 from numba import types
 
-from lbref.viz.progress import progress_stream
-
-from . import cpu
+from . import cpu, notice
+from .frames import Kind, numba_type
 from .numba_internals import compile_function, compiler_lock
 
 #: The modules that generate code. A change to any of them may change every object file.
@@ -56,10 +55,11 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def entry(function: Callable[..., None], kinds: tuple[types.Type, ...], integers: int = 0) -> int:
+def entry(function: Callable[..., None], kinds: tuple[Kind, ...], integers: int = 0) -> int:
     """The address of ``void (void *frame, int64...)``, which calls ``function(*integers, *frame)``."""
-    make = functools.partial(compile_function, function, integers, kinds)
-    return linked(function, list(map(_describe_type, kinds)), make)
+    arguments = list(map(numba_type, kinds))
+    make = functools.partial(compile_function, function, integers, arguments)
+    return linked(function, list(map(_describe_type, arguments)), make)
 
 
 def linked(function: Callable[..., Any], details: Any, make: Callable[[str], bytes]) -> int:
@@ -74,18 +74,12 @@ def linked(function: Callable[..., Any], details: Any, make: Callable[[str], byt
         if name not in _addresses:
             path = cache_folder() / f"{name}.o"
             if not (code := _read(path)):
-                _announce()
-                _write(path, code := make(name))
+                with notice.compiling():
+                    _write(path, code := make(name))
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
         return _addresses[name]
-
-
-@functools.cache
-def _announce() -> None:
-    if not os.environ.get("LBREF_QUIET"):
-        print("lbref: compiling loops for this CPU; later runs load them from disk", file=progress_stream())
 
 
 def _read(path: Path) -> bytes | None:

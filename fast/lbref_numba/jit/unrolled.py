@@ -16,6 +16,7 @@ the operations of ``vectors.py`` serve both.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -125,18 +126,23 @@ def _compile(function: Callable[..., None], constants: dict[str, Any], name: str
 def program(shares: Sequence[Sequence[Step]]) -> Call:
     """The call that runs the shares in parallel, and the steps of each in order."""
     steps = [step for share in shares for step in share]
-    table = np.zeros((len(steps), 1 + max(len(step.arguments) for step in steps)), np.int64)
-    owners, addresses = {}, []
-    for i, (address, arguments) in enumerate(steps):
-        words = [a.ctypes.data if isinstance(a, np.ndarray) else a or 0 for a in arguments]
-        table[i, : 1 + len(words)] = address, *words
-        for position, argument in enumerate(arguments, i * table.shape[1] + 1):
+    width = 1 + max(len(step.arguments) for step in steps)
+    words, positions, arrays = [0] * (len(steps) * width), [], {}
+    for start, (address, arguments) in zip(itertools.count(0, width), steps):
+        words[start] = address
+        for position, argument in enumerate(arguments, start + 1):
             if isinstance(argument, np.ndarray):
-                owners[id(_owner(argument))] = _owner(argument)
-                addresses.append(position)
+                if id(argument) not in arrays:  # steps share most of theirs, and NumPy is slow to tell this
+                    arrays[id(argument)] = argument.ctypes.data, _owner(argument)
+                words[position] = arrays[id(argument)][0]
+                positions.append(position)
+            elif argument:
+                words[position] = argument
+    table = np.array(words, np.int64).reshape(len(steps), width)
+    owners = {id(owner): owner for _, owner in arrays.values()}
     bounds = np.cumsum([0, *[len(share) for share in shares if share]])
     call = _run.bind(len(bounds) - 1, bounds, table, table.ctypes.data)
-    return NativeCall(call, pointers=in_words(table, np.array(addresses)), owners=owners)
+    return NativeCall(call, pointers=in_words(table, np.array(positions)), owners=owners)
 
 
 def _owner(array: Array) -> Any:
