@@ -11,7 +11,6 @@ import numpy as np
 from ..ops.calls import prepare
 from .cases import Only, label, select
 from .kernels.expected import Expected
-from .kernels.tolerance import ErrorModel
 
 
 def pytest_cases(only: Only = None) -> list[Any]:
@@ -32,7 +31,7 @@ def export_vectors(folder: str | Path, only: Only = None, dtype: str = "float32"
         if case.options:
             continue
         expected = Expected(case.op, prepare(case.op, case.draw(dtype)), case.training)
-        model = ErrorModel.of(expected.dtype, case.op)
+        model = expected.model()
         dys = expected.seeds(expected.problem(), model)
         arrays: dict[str, Any] = {"op": json.dumps(case.op, default=_settings)}
         arrays |= {f"input.{k}": x for k, x in zip(expected.input_names, expected.inputs) if x is not None}

@@ -45,10 +45,13 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def to_numpy(x: Any) -> Any:
-    """A torch tensor or a CuPy array on the host. Anything else is left to NumPy."""
+    """Any library's tensor on the host. NumPy has no bfloat16 of its own, so that comes in float32."""
     if hasattr(x, "detach"):
-        return x.detach().cpu().numpy()
-    return x if x is None else np.asarray(x.get() if hasattr(x, "__cuda_array_interface__") else x)
+        return (x.float() if str(x.dtype) == "torch.bfloat16" else x).numpy(force=True)
+    if x is None:
+        return None
+    x = np.asarray(x.get() if hasattr(x, "get") and hasattr(x, "__cuda_array_interface__") else x)
+    return x.astype(np.float32) if x.dtype.kind == "V" and x.dtype.name == "bfloat16" else x
 
 
 def library_of(inputs: Sequence[Any]) -> Callable[[Any], Any] | None:
@@ -109,8 +112,10 @@ class Subject:
 
     def forward(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
         """The code's forward pass, on arrays of its own kind."""
-        given = self.present(inputs)
-        result = self._forward(*given)
+        return self.call(self.present(inputs), {})
+
+    def call(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
+        result = self._forward(*given, **keywords)
         if not self.saves:
             return as_tuple(result), given
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -119,7 +124,7 @@ class Subject:
 
     def backward(self, saved: Any, dys: Sequence[Any], count: int) -> list[Any]:
         if self._backward is None:
-            raise Unsupported(f"{self.name} has no backward pass")
+            raise Unsupported(f"{self.name} has no backward pass: give its backward function too")
         arguments = (saved, *dys) if self.saves else (tuple(dys) if len(dys) > 1 else dys[0], *saved)
         return [*as_tuple(self._backward(*arguments)), *[None] * count][:count]
 

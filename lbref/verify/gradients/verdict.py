@@ -9,6 +9,7 @@ import numpy as np
 
 from ...ops import Array
 from ...ops.base import require, require_count
+from ..report.calculus import counts
 from ..report.checks import FAIL, INCONCLUSIVE, PASS, VERDICTS, Check, worst
 from ..report.hints import rescaled
 from .differences import KINK, Finding, Line, Point, typical
@@ -153,7 +154,8 @@ class Checker:
         line = self._entry_lines(self.point, name)(int(suspects[0]))
         finding, whole = line.judge(), self._random_line(self.point, name, self.held.get(name))
         ratios = np.divide([line.claimed, whole.claimed], [finding.slope, self._judge(whole).slope])
-        return replace(_at_entry(line, finding), hint=rescaled(ratios, np.ones(2)))
+        terms = counts(x.shape for x in self.point.values.values())
+        return replace(_at_entry(line, finding), hint=rescaled(ratios, np.ones(2), terms))
 
     def _free(self, name: str) -> Array:
         return ~self.held[name] if name in self.held else np.ones(self.point.values[name].shape, bool)

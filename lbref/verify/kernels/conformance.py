@@ -1,4 +1,4 @@
-"""Kernels against the reference: one op on given inputs, or a backend on every case."""
+"""Kernels against the reference: one problem, or a backend on every case."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from ...backend import Backend, Reference, get_backend
-from ...ops import Op
 from ...ops.base import as_tuple, require
 from ...ops.calls import prepare
 from ...viz.progress import progress_bar
 from ..cases import Case, Only, label, select
-from ..functions import library_of, to_numpy
+from ..foreign.callables import is_lone_callable
+from ..foreign.kernel import Call, ForeignKernel
 from ..report import explain, hints, reproducer
-from ..report.checks import UNSUPPORTED, Report, Table
-from .expected import Expected, is_real, widen
-from .tolerance import ErrorModel
+from ..report.checks import Report, Table
+from .expected import Expected, widen
 from .trials import Trial, crashed, exercise, fallback
 from .twins import WatchedKernel, planner
 
@@ -34,82 +33,67 @@ def is_reference(backend: Any) -> bool:
 class Contender:
     """What is on trial: the kernels of a backend, or one of the user's that works in its memory."""
 
-    def __init__(self, backend: Any, kernel: Any = None, asarray: Any = None, **options: Any) -> None:
+    def __init__(
+        self, backend: Any, kernel: Any = None, asarray: Any = None, call: Call | None = None, **options: Any
+    ) -> None:
+        """``call`` gives a kernel tensors like the user's. Without it, it gets row-major arrays."""
         self.backend = get_backend(backend or ("auto" if kernel is None else "reference"), **options)
-        self.kernel, self.asarray, self.options = kernel, kernel and asarray, options
+        self.kernel, self.asarray, self.call, self.options = kernel, kernel and asarray, call, options
         self.named = None if backend is None and kernel is not None else self.backend.name
+        self.is_reference = is_reference(backend)
         self.plan = self.backend.plan
-        if kernel is not None:
+        if call or (is_lone_callable(kernel) and not asarray and self.backend.device == "cpu"):
+            self.plan = lambda problem: ForeignKernel(problem, self.backend, kernel, self.call)
+        elif kernel is not None:
             make = planner(kernel, WatchedKernel, asarray)
             self.plan = lambda problem: make(problem, self.backend)
-        self.is_reference = is_reference(backend)
 
-    def judge(self, title: str, expected: Expected) -> Report:
-        report, problem = Report(title), expected.problem()
+    def judge(self, title: str, expected: Expected, thorough: bool = True) -> Report:
+        """Unless ``thorough``, the kernel runs only once."""
+        report, problem, kernel = Report(title), expected.problem(), None
         try:
             kernel = self.plan(problem)
-            report.kernel, report.method = (
-                kernel.label,
-                str(ErrorModel.of(expected.dtype, expected.op, kernel)),
+            report.method = str(expected.model(kernel))
+            report.checks = (
+                exercise(kernel, expected, self.plan) if thorough else Trial(kernel, expected).checks()
             )
-            report.checks = exercise(kernel, expected, self.plan)
         except Exception as error:
             report.checks = [crashed("kernel", error)]
         else:
             report.checks += [] if self.is_reference else fallback(kernel)
+        report.kernel = kernel.label if kernel else ""
         return report
 
-    def explain(self, report: Report, expected: Expected, seed: int) -> None:
+    def explain(self, report: Report, expected: Expected) -> None:
         """Experiment with a kernel that failed: hints, the smallest failing shapes and a reproducer."""
-        op, training = expected.op, expected.training
+        op, names, arguments = expected.op, expected.input_names, self.call and self.call.arguments
 
-        def results(inputs: list[Any]) -> dict[str, Any]:
-            own = Expected(op, inputs, training, seed)
-            return Trial(self.plan(own.problem()), own).run()
+        def results(inputs: list[Any], dy: Any = None) -> dict[str, Any]:
+            own = expected if inputs is expected.inputs else expected.on(inputs)
+            trial = Trial(self.plan(own.problem()), own)
+            if dy is not None:
+                trial.dys = [dy, *[other if other is None else 0 * other for other in trial.dys[1:]]]
+            return trial.run()
 
         def truth(inputs: list[Any]) -> Any:
             return as_tuple(op.compute(*map(widen, inputs))[0])[0]
 
         def run(inputs: list[Any]) -> Report:
-            return self.judge("", Expected(op, prepare(op, inputs), training, seed))
+            return self.judge("", expected.on(inputs), thorough="[" in report.failures[0].name)
 
         with np.errstate(all="ignore"):
-            explain.add_hints(report, expected.input_names, expected.inputs, expected.dys[0], truth, results)
-            smallest = explain.shrink(expected.inputs, report.failures[0], run)
-        keywords = {"kernel": self.kernel, "backend": self.named, "training": training, "seed": seed}
+            suspect = explain.Suspect(names, expected.inputs, expected.dys[0], truth, results, run)
+            suspect.add_hints(report, expected.model().eps)
+            smallest = suspect.shrink(report.failures[0], arguments.weights if arguments else ())
+        keywords = {
+            "kernel": self.kernel,
+            "backend": self.named,
+            "training": expected.training,
+            "seed": expected.seed,
+        }
+        keywords |= {"wrt": expected.variables if expected.constants and expected.training else None}
         keywords = {key: value for key, value in keywords.items() if value is not None} | self.options
-        reproducer.attach(report, expected.input_names, smallest, self.asarray, "compare", op, **keywords)
-
-
-def in_dtype(op: Op, inputs: Sequence[Any], dtype: Any) -> list[Any]:
-    return prepare(op, [x.astype(dtype) if is_real(x) else x for x in inputs])
-
-
-def compare_op(
-    op: Op,
-    inputs: Sequence[Any],
-    backend: Any,
-    kernel: Any,
-    dtype: Any,
-    training: bool,
-    seed: int,
-    explained: bool,
-    **options: Any,
-) -> Report:
-    contender = Contender(backend, kernel, library_of(inputs), **options)
-    inputs = prepare(op, [to_numpy(x) for x in inputs])
-    expected = Expected(op, in_dtype(op, inputs, dtype) if dtype else inputs, training, seed)
-    require(expected.dtype.name in DTYPES, f"dtype must be one of {DTYPES}, got {expected.dtype}")
-    report = contender.judge(f"compare {label(op)}", expected)
-    if report.verdict == UNSUPPORTED and not dtype and expected.dtype == "float64":
-        narrow = Expected(op, in_dtype(op, inputs, "float32"), training, seed)
-        if (again := contender.judge(report.title, narrow)).verdict != UNSUPPORTED:
-            report, expected = again, narrow
-            report.method += "; there is no float64 kernel, so the inputs were rounded"
-    if report.failures and explained:
-        contender.explain(report, expected, seed)
-    report.about = about(contender.backend)
-    return report
+        reproducer.attach(report, names, smallest, arguments or self.asarray, "compare", op, **keywords)
 
 
 def verify(
@@ -152,7 +136,7 @@ def verify(
             if kernel is not None and size < smallest.get(label(case.op), (size + 1,))[0]:
                 smallest[label(case.op)] = size, contender, row, expected
     for _, contender, row, expected in smallest.values():
-        contender.explain(row, expected, 0)
+        contender.explain(row, expected)
     table.about = about(plain.backend)
     return table
 

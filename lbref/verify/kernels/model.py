@@ -55,7 +55,7 @@ def compare_model(
         for task, expected in _problems(serial, schedule, batch, seed):
             part = _judge(task, expected, is_reference(backend))
             if part.failures and explained and not report.reproducer:
-                Contender(task.kernel.backend).explain(part, expected, seed)
+                Contender(task.kernel.backend).explain(part, expected)
                 report.inputs, report.reproducer = part.inputs, part.reproducer
             seen[layers := "+".join(task.layers)] += 1
             where = layers + f" #{seen[layers]}" * (seen[layers] > 1)
@@ -99,9 +99,7 @@ def _judge(task: Task, expected: Expected, reference_wanted: bool) -> Report:
         checks = Trial(task.kernel, expected).checks()
     except Exception as error:
         return Report("", [crashed("kernel", error)])
-    if (arithmetic := ErrorModel.of(expected.dtype, expected.op, task.kernel)) != ErrorModel(
-        expected.dtype.name
-    ):
+    if (arithmetic := expected.model(task.kernel)) != ErrorModel(expected.dtype.name):
         checks[0].note = str(arithmetic)
     on_purpose = reference_wanted or task.node.backend is not None or task.kernel.name == "empty"
     return Report("", checks + ([] if on_purpose else fallback(task.kernel)))

@@ -7,6 +7,13 @@ largest reference value in the tensor. ``sensitivity`` is measured: how far the 
 its inputs, and what it saves for backward, move by one rounding. It covers cancellation, saturation and long
 recurrences, which no formula foresees.
 
+Tensors that are stored in bfloat16 or float16 are taken to be summed in float32. A share of ``largest`` in
+those formats would hide most entries of a softmax, so what their own rounding adds is bounded entry by entry:
+
+    bound = the bound in float32  +  eps (size + mean size)  +  k (sensitivity + mean sensitivity)
+
+with k = 2 for an output, and 3 for a gradient, which has been through both passes.
+
 An op or a kernel with other arithmetic says so in plain attributes, which every report shows:
 
 - ``precision``: "tf32", "float16" or "bfloat16", if operands are rounded to that before they are multiplied;
@@ -27,20 +34,24 @@ from ...ops.random import scramble
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
+HALVES = "float16", "bfloat16"
+
 
 @dataclass(frozen=True)
 class ErrorModel:
     dtype: str
     precision: str | None = None
     error_bound: float = 0.0
+    #: One of ``HALVES``, if tensors are stored in that.
+    storage: str | None = None
 
     @classmethod
-    def of(cls, dtype: Any, *sources: Any) -> "ErrorModel":
+    def of(cls, dtype: Any, *sources: Any, storage: str | None = None) -> "ErrorModel":
         """The loosest that any of ``sources``, which are ops and kernels, states."""
         parts = [part for s in sources for part in (s.ops if isinstance(s, ops.Chain) else [s])]
         stated = [name for part in parts if (name := getattr(part, "precision", None))]
         precision = max((name for name in stated if name in EPS), key=EPS.__getitem__, default=None)
-        return cls(str(dtype), precision, max(getattr(part, "error_bound", 0.0) for part in parts))
+        return cls(str(dtype), precision, max(getattr(part, "error_bound", 0.0) for part in parts), storage)
 
     @property
     def operand_eps(self) -> float:
@@ -51,10 +62,33 @@ class ErrorModel:
         underflow = float(np.finfo(self.dtype).tiny) * terms
         return (rounding + self.error_bound) * largest + 4 * sensitivity + underflow
 
+    @property
+    def eps(self) -> float:
+        """The size of the roundings that sensitivity is measured with."""
+        return max(self.operand_eps, EPS[self.storage or self.dtype])
+
+    def bounds(self, exact: Array, terms: float, sensitivity: Array, is_gradient: bool) -> Array:
+        """One for each entry of a tensor that is stored in half precision."""
+        size = np.nan_to_num(np.abs(exact), posinf=0)
+        own = self.eps * size + (3 if is_gradient else 2) * sensitivity
+        summed = self.bound(largest(size), terms, largest(sensitivity) * self.operand_eps / self.eps)
+        underflow = 2.0**-24 * sqrt(max(terms, 1)) if self.storage == "float16" else 0
+        return own + (own.mean() + summed + underflow)
+
     def __str__(self) -> str:
         operands = f" with {self.precision} operands" if self.precision else ""
         stated = f", plus {self.error_bound:g} of the largest value" if self.error_bound else ""
-        return f"{self.dtype} rounding{operands}{stated}"
+        sums = f", sums in {self.dtype}" if self.storage else ""
+        return f"{self.storage or self.dtype} rounding{sums}{operands}{stated}"
+
+
+def rounded(x: Any, dtype: str) -> Any:
+    """x with the values that it would have in ``dtype``. Half precision is held in float32."""
+    if x is None or dtype not in EPS:
+        return x
+    import ml_dtypes  # noqa: F401 (it lets NumPy hold bfloat16)
+
+    return np.asarray(x, dtype).astype(np.float32 if dtype in HALVES else dtype, copy=False)
 
 
 def jitter(x: Any, eps: float, trial: int) -> Any:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 from ...backend import Backend, Binding, Kernel, Problem, ReferenceKernel
 from ...backend.direct import partial_views
 from ...ops import Array
+from ..foreign.kernel import ForeignKernel
 from ..report import hints
 from ..report.checks import FAIL, UNSUPPORTED, Check
 from .expected import Expected, is_real
-from .tolerance import ErrorModel, largest
+from .tolerance import largest
 from .twins import UserKernel
 
 Plan = Callable[[Problem], Kernel]
@@ -42,7 +44,9 @@ def fallback(kernel: Kernel) -> list[Check]:
 
 
 def overwritten(writes: Iterable[tuple[str, str]]) -> list[Check]:
-    hint = "overwritten input: an in-place operator such as *=, or an out= argument?"
+    hint = (
+        "overwritten input: an in-place operator such as *=, or an out= argument? If it is meant, pass a copy"
+    )
     return [Check(name, FAIL, note=f"{phase} wrote to it", hint=hint) for phase, name in sorted(writes)]
 
 
@@ -55,7 +59,7 @@ class Trial:
 
     def __init__(self, kernel: Kernel, expected: Expected, **how: bool) -> None:
         self.kernel, self.expected = kernel, expected
-        self.model = ErrorModel.of(expected.dtype, expected.op, kernel)
+        self.model = expected.model(kernel)
         self.dys = expected.seeds(kernel.problem, self.model)
         self.binding = Binding(kernel, expected.inputs, **how)
         self.writes: set[tuple[str, str]] = set()
@@ -100,17 +104,23 @@ class Trial:
 
     def _repeat(self, first: dict[str, Array]) -> list[Check]:
         """Run on other values and then on the first again, which shows anything kept between runs."""
-        halved = Expected(self.expected.op, [x / 2 if is_real(x) else x for x in self.expected.inputs], False)
+        expected = self.expected
+        named = zip(expected.input_names, expected.inputs)
+        halved = expected.on(
+            [x / 2 if is_real(x) and k not in expected.constants else x for k, x in named], False
+        )
         name = halved.output_names[0]
         self.binding.values = halved.inputs
         second = halved.judge(name, self.run()[name], halved.dys, self.model)
         second.name, second.note = f"{name} [second run]", "right the first time: is something cached?"
         self.binding.values = self.expected.inputs
         again = self.run()
+        changed = [k for k in first if not identical(first[k], again[k])]
+        if isinstance(self.kernel, ForeignKernel) and self.kernel.foreign.has_autograd:
+            # On a GPU, a framework's kernels add with atomics, in whatever order.
+            changed = [k for k in changed if not expected.judge(k, again[k], self.dys, self.model).passed]
         note = "does not repeat bit for bit: is something kept from the run before, or summed in a race?"
-        faults = [
-            Check(f"{k} [repeated]", FAIL, note=note) for k in first if not identical(first[k], again[k])
-        ]
+        faults = [Check(f"{k} [repeated]", FAIL, note=note) for k in changed]
         return faults if second.passed else [second, *faults]
 
     def _unchanged(
@@ -155,7 +165,7 @@ def _only(position: int, flags: Sequence[bool]) -> tuple[bool, ...]:
 def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
     """The plain run's checks and, if those pass, the checks of every other way to run the kernel."""
     checks = Trial(kernel, expected).checks(repeat=True)
-    if not all(check.passed for check in checks) or isinstance(kernel, UserKernel):
+    if not all(check.passed for check in checks):
         return checks  # the variants would only say the same again
 
     def attempt(label: str, problem: Problem, accumulate: bool = False, **how: bool) -> None:
@@ -169,7 +179,15 @@ def exercise(kernel: Kernel, expected: Expected, plan: Plan) -> list[Check]:
         except Exception as error:
             checks.append(crashed(f"[{label}]", error))
 
-    for label, problem in variants(expected, kernel.problem, kernel.backend):
+    ways = variants(expected, kernel.problem, kernel.backend)
+    if isinstance(
+        kernel, UserKernel
+    ):  # it gets copies, and only autograd tells it which gradients are wanted
+        asks = (
+            isinstance(kernel, ForeignKernel) and kernel.foreign.has_autograd and not kernel.foreign.by_hand
+        )
+        ways = islice((way for way in ways if way[0].startswith("only ")), 6 * asks)
+    for label, problem in ways:
         attempt(label, problem)
     if kernel.problem.training and kernel.accumulates:
         attempt("accumulating", kernel.problem, accumulate=True)

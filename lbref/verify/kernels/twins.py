@@ -10,6 +10,8 @@ from ...backend.base import Planner
 from ...ops import Op
 from ..functions import Subject, library_of, to_numpy
 
+FORWARD_ONLY = "to check only the forward pass, give compare training=False"
+
 
 class UserKernel(Kernel):
     """Calls the code on row-major buffers, and copies what it returns."""
@@ -19,7 +21,7 @@ class UserKernel(Kernel):
         self.subject = Subject(code, problem.definition, asarray)
         self.subject.require_takes(problem.inputs)
         if problem.training and not self.subject.has_backward:
-            raise Unsupported(f"{self.subject.name} has no backward pass")
+            raise Unsupported(f"{self.subject.name} has no backward pass: {FORWARD_ONLY}")
         self.name = self.subject.name
         self.inputs = [spec and spec.ordered() for spec in self.inputs]
         self.outputs = [spec.ordered() for spec in self.outputs]

@@ -41,6 +41,8 @@ class Check:
     kinks: int = 0
     got: Array | None = None
     expected: Array | None = None
+    #: The bound of each entry, where they differ.
+    bounds: Array | None = None
     #: The error of finite differences at ``index``, as (step, error).
     sweep: list[tuple[float, float]] = field(default_factory=list)
 
@@ -58,6 +60,10 @@ class Check:
         verdict = PASS if share[index] <= 1 else FAIL
         limit = float(np.broadcast_to(bound, got.shape)[index])
         return cls(name, verdict, float(error[index]), limit, index, got=got, expected=expected)
+
+    @property
+    def limits(self) -> Any:
+        return self.bound if self.bounds is None else self.bounds
 
     @property
     def passed(self) -> bool:
@@ -82,14 +88,14 @@ class Check:
         """A figure of the error map and, after a failed gradient check, the sweep over step sizes."""
         if self.expected is None and not self.sweep:
             raise ValueError(f"the check of {self.name} kept nothing to draw")
-        return error_figure(self.name, self.got, self.expected, self.bound, self.sweep)
+        return error_figure(self.name, self.got, self.expected, self.limits, self.sweep)
 
     def forget_arrays(self) -> None:
-        self.got = self.expected = None
+        self.got = self.expected = self.bounds = None
 
     def to_dict(self) -> dict[str, Any]:
         numbers = {key: _number(getattr(self, key)) for key in ("error", "bound", "margin")}
-        plain = {key: value for key, value in vars(self).items() if key not in ("got", "expected")}
+        plain = {key: value for key, value in vars(self).items() if key not in ("got", "expected", "bounds")}
         return plain | numbers | {"sweep": [(step, _number(error)) for step, error in self.sweep]}
 
     def __repr__(self) -> str:
@@ -158,6 +164,8 @@ class Report(Result):
     #: After a failure: the smallest inputs found that fail too, and code that runs them.
     inputs: dict[str, Array] = field(default_factory=dict)
     reproducer: str = ""
+    #: What was left out, or was not run as it was written.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
@@ -202,7 +210,7 @@ class Report(Result):
     def to_dict(self) -> dict[str, Any]:
         plain = {
             key: getattr(self, key)
-            for key in ("title", "verdict", "kernel", "method", "smallest", "reproducer")
+            for key in ("title", "verdict", "kernel", "method", "notes", "smallest", "reproducer")
         }
         drift = {name: _number(value) for name, value in self.drift.items()}
         return plain | {"checks": [check.to_dict() for check in self.checks], "drift": drift}

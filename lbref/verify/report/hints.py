@@ -8,18 +8,20 @@ import numpy as np
 
 from ...ops import Array
 from ..kernels.tolerance import largest
+from . import calculus
 from .checks import Check
 
 OVERWRITE = "overwrite for accumulate"
+#: Loose enough for float32, and too tight for a coincidence.
+TIGHT = 3e-5
 
 
-def close(a: Any, b: Any) -> bool:
-    """Equal, to a tolerance that is loose enough for float32 and too tight for a coincidence."""
-    return np.shape(a) == np.shape(b) and bool(np.all(np.abs(a - b) <= 3e-5 * largest(b)))
+def close(a: Any, b: Any, tolerance: float = TIGHT) -> bool:
+    return np.shape(a) == np.shape(b) and bool(np.all(np.abs(a - b) <= tolerance * largest(b)))
 
 
-def pattern(check: Check) -> str:
-    """What the wrong tensor has in common with the right one."""
+def pattern(check: Check, terms: Sequence[int] = (), tolerance: float = TIGHT) -> str:
+    """What the wrong tensor has in common with the right one. A mean might have one of ``terms`` terms."""
     got, expected = check.got, check.expected
     if got is None or expected is None or got.dtype.kind != "f":
         return ""
@@ -28,26 +30,32 @@ def pattern(check: Check) -> str:
     if not got.any():
         return "all zeros: it is never computed"
     return (
-        rescaled(got, expected) or _rearranged(got, expected) or _region(np.abs(got - expected) > check.bound)
+        rescaled(got, expected, terms, tolerance)
+        or _rearranged(got, expected, tolerance)
+        or _region(np.abs(got - expected) > check.limits)
     )
 
 
-def rescaled(got: Array, expected: Array) -> str:
-    if close(-got, expected):
+def rescaled(got: Array, expected: Array, terms: Sequence[int], tolerance: float = TIGHT) -> str:
+    if close(-got, expected, tolerance):
         return "wrong sign"
     factor = np.vdot(got, expected) / (np.vdot(expected, expected) or np.inf)
-    if got.size < 2 or abs(factor - 1) < 1e-5 or not factor or not close(got / factor, expected):
+    if not factor or abs(factor - 1) < tolerance / 3 or not close(got / factor, expected, tolerance):
         return ""
+    mistake = calculus.explained(factor, terms, tolerance)
+    if got.size < 2 and not mistake.startswith("sum"):
+        return ""  # any two numbers have a ratio
     whole = round(1 / factor)
-    fraction = f" = 1/{whole}" if whole > 1 and abs(whole * factor - 1) < 1e-5 else ""
-    return f"constant factor: it is {factor:.6g}{fraction} times what it should be"
+    fraction = f" = 1/{whole}" if whole > 1 and abs(whole * factor - 1) < tolerance / 3 else ""
+    digits = 6 if tolerance == TIGHT else 3
+    return f"constant factor: it is {factor:.{digits}g}{fraction} times what it should be ({mistake}?)"
 
 
-def _rearranged(got: Array, expected: Array) -> str:
-    if close(got, expected):
+def _rearranged(got: Array, expected: Array, tolerance: float) -> str:
+    if close(got, expected, tolerance):
         return ""  # nothing is out of place, and any symmetry would match
     for hint, other in _rearrangements(got):
-        if close(other, expected):
+        if close(other, expected, tolerance):
             return hint
     return ""
 
@@ -97,14 +105,18 @@ def _region(wrong: Array) -> str:
 
 
 def misread_input(
-    check: Check, names: Sequence[str], inputs: Sequence[Any], rerun: Callable[[list[Any]], Any]
+    check: Check,
+    names: Sequence[str],
+    inputs: Sequence[Any],
+    rerun: Callable[[list[Any]], Any],
+    tolerance: float,
 ) -> str:
     """Rearrange the inputs in the usual wrong ways. If ``rerun`` then gives the right tensor, that was it."""
-    if check.expected is None or close(check.got, check.expected):
+    if check.expected is None or close(check.got, check.expected, tolerance):
         return ""
     for hint, changed in _misreadings(names, inputs):
         try:
-            if close(rerun([changed.get(i, x) for i, x in enumerate(inputs)]), check.expected):
+            if close(rerun([changed.get(i, x) for i, x in enumerate(inputs)]), check.expected, tolerance):
                 return hint
         except Exception:  # code that is known to be wrong owes nothing on inputs made up here
             continue

@@ -89,7 +89,7 @@ def _aligned(rows: Rows) -> list[str]:
 def report_text(report: "Report", failures_only: bool = False) -> str:
     lines = [f"{report.title}: {report.verdict}" + (f" ({text})" if (text := _subtitle(report)) else "")]
     lines += _aligned(_check_rows(report.failures if failures_only else report.checks))
-    lines += filter(None, [_other_ways(report)])
+    lines += filter(None, [_other_ways(report), *report.notes])
     if report.drift:
         lines += [f"{DRIFT}:", *_aligned(_drift_rows(report))]
     if report.inputs:
@@ -138,7 +138,8 @@ def _figure(check: "Check") -> str:
 
 def report_html(report: "Report", figures: int = MAX_FIGURES) -> str:
     parts = [_heading(report.title, report.verdict, _subtitle(report)), _grid(_check_rows(report.checks))]
-    parts += [f"<p><small>{escape(_other_ways(report))}</small></p>"]
+    notes = "<br>".join(map(escape, filter(None, [_other_ways(report), *report.notes])))
+    parts += [f"<p><small>{notes}</small></p>"]
     drawable = [check for check in report.checks if check.expected is not None or check.sweep]
     shown = [check for check in drawable if not check.passed] or sorted(drawable, key=lambda c: c.margin)[:1]
     parts += map(_figure, shown[:figures])

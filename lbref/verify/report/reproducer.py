@@ -2,12 +2,17 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...ops import Array, Op
 from ...ops.calls import Adopted
+from ..foreign.arguments import Arguments
+from ..foreign.callables import innermost, is_lone_callable
+from ..foreign.library import named as named_library
+from ..foreign.op import Foreign
 from ..functions import Functions
 from .checks import Report
 
@@ -15,32 +20,65 @@ from .checks import Report
 LITERAL = 600
 
 
+class Source(str):
+    """Code, which stays unquoted inside a list or a dict."""
+
+    __repr__ = str.__str__
+
+
 def attach(
     report: Report,
     names: Sequence[str],
     inputs: Sequence[Any],
-    asarray: Any,
+    kind: Any,
     check: str,
-    *code: Any,
+    code: Any,
     **keywords: Any,
 ) -> None:
-    """Record the failing inputs, and a program that calls ``lb.check(*code, *inputs, **keywords)``."""
-    report.inputs = {name: x for name, x in zip(names, inputs) if x is not None}
-    imports = dict.fromkeys([*_imports([code, keywords.get("kernel")]), *_library_import(asarray)])
-    lines = ["import numpy as np", "import lbref as lb", *imports, ""]
+    """Record the failing inputs, and a program that calls ``lb.check(code, *inputs, **keywords)``.
+
+    ``kind`` is the ``Arguments`` that the inputs belong in, or a function that converts each, or None.
+    """
+    call = kind if isinstance(kind, Arguments) else None
+    report.inputs = {
+        k: x for k, x in zip(names, inputs) if x is not None and not (call and k in call.weights)
+    }
     literal = sum(x.size for x in report.inputs.values()) <= LITERAL
+    values: dict[str, Any] = {
+        k: _literal(x) if literal else f"saved[{k!r}]" for k, x in report.inputs.items()
+    }
+    imports = list(_imports([code, keywords.get("kernel")]))
+    role = "forward" if not isinstance(code, Foreign) else "reference" if check == "compare" else "f"
+    settings = {
+        k: spelled(v, "forward" if role == "forward" else k) if k == "kernel" else repr(v)
+        for k, v in keywords.items()
+    }
+    if call:
+        spell = partial(_tensor, call)
+        given, named = call.filled(
+            {k: Source(spell(k, text, report.inputs[k])) for k, text in values.items()}
+        )
+        names, settings = list(call.positional), settings | {key: repr(value) for key, value in named.items()}
+        imports += [f"import {call.library}"] * (call.library != "numpy")
+    else:
+        given = [
+            Source(f"{_converter(kind)}({values[k]})" if kind else values[k]) if k in values else None
+            for k in names
+        ]
+        imports += _library_import(kind)
+    lines = ["import numpy as np", "import lbref as lb", *dict.fromkeys(imports), ""]
     if not literal:
         lines += ['saved = np.load("failure.npz")  # written by report.save("failure.npz")']
-    lines += ["inputs = ["]
-    for name, x in zip(names, inputs):
-        value = "None" if x is None else _literal(x) if literal else f"saved[{name!r}]"
-        lines += [f"    {_converter(asarray)}({value})," if asarray and x is not None else f"    {value},"]
-        lines[-1] += f"  # {name}"
-    arguments = [*map(spelled, code), "*inputs"]
-    arguments += [f"{key}={spelled(v) if key == 'kernel' else repr(v)}" for key, v in keywords.items()]
-    report.reproducer = "\n".join(
-        [*lines, "]", f"report = lb.{check}({', '.join(arguments)})", "print(report)"]
-    )
+    lines += ["inputs = [", *[f"    {value!r},  # {name}" for name, value in zip(names, given)], "]"]
+    arguments = [spelled(code, role), "*inputs", *[f"{key}={text}" for key, text in settings.items()]]
+    report.reproducer = "\n".join([*lines, f"report = lb.{check}({', '.join(arguments)})", "print(report)"])
+
+
+def _tensor(call: Arguments, name: str, array: str, x: Array) -> str:
+    form = call.forms[name]
+    if call.library == "numpy" and form.dtype == x.dtype.name:
+        return array
+    return named_library(call.library).spelled(array, x.shape, form, name in call.variables)
 
 
 def _literal(x: Array) -> str:
@@ -57,11 +95,18 @@ def spelled(code: Any, role: str = "forward") -> str:
         return f"({', '.join(map(spelled, code, ('forward', 'backward')))},)"
     if isinstance(code, Adopted):
         return spelled(code.op)
-    if isinstance(code, type) or not hasattr(code, "forward"):
-        name = "None" if code is None else getattr(code, "__name__", "")
+    if isinstance(code, Foreign):
+        return spelled(code.code, role)
+    if isinstance(code, type) or is_lone_callable(code) or code is None:
+        name = "None" if code is None else getattr(_named(code), "__name__", "")
         return name if name.isidentifier() else role
     fields = repr(code).partition("(")[2] if hasattr(code, "__dataclass_fields__") else ")"
     return f"{type(code).__name__}({fields}"
+
+
+def _named(code: Any) -> Any:
+    """An ``autograd.Function`` for its ``apply``. A partial has no name of its own, and keeps none."""
+    return code if isinstance(code, partial) else innermost(code)
 
 
 def _converter(asarray: Any) -> str:
@@ -80,7 +125,11 @@ def _imports(code: Any) -> Iterator[str]:
             yield from _imports(part)
     elif isinstance(code, Functions):
         yield from [*_imports([code.forward, code.backward]), *_library_import(code.asarray)]
-    elif callable(code) or hasattr(code, "forward"):
+    elif isinstance(code, Foreign):
+        yield from _imports(code.code)
+    elif hasattr(code := _named(code), "__name__") or (
+        hasattr(code, "forward") and not is_lone_callable(code)
+    ):
         named: Any = code if hasattr(code, "__name__") else type(code)
         module, name = getattr(named, "__module__", ""), named.__name__
         if module != "__main__" and getattr(sys.modules.get(module), name, None) is named:
