@@ -1,5 +1,6 @@
 """What the judges of rank functions are written with. They run an answer on simulated ranks, and count."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,8 @@ class Outcome:
             if not isinstance(wanted, list | tuple):
                 expect_close(what, got, wanted, tolerance)
             elif not isinstance(got, list | tuple) or len(got) != len(wanted):
-                raise Wrong(f"{what} must be a list or tuple of {len(wanted)} arrays")
+                advice = ", but is None: is a return missing?" * (got is None)
+                raise Wrong(f"{what} must be a list or tuple of {len(wanted)} arrays{advice}")
             else:
                 for i, pair in enumerate(zip(got, wanted)):
                     expect_close(f"{what}'s item {i}", *pair, tolerance)
@@ -60,8 +62,14 @@ def run(answer: Callable[..., Any], *arguments: Sequence[Any], collectives: bool
         mine = [values[comm.rank] for values in arguments]
         return answer(comm if collectives else PointToPoint(comm), *mine), comm.traffic
 
+    return Outcome(*zip(*on_ranks(len(arguments[0]), rank)))
+
+
+def on_ranks(size: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """``simulate``, whose failure is the answer's. Of the tracebacks, only the student's lines are kept."""
     try:
-        results, traffic = zip(*simulate(len(arguments[0]), rank, timeout=PATIENCE))
+        return simulate(size, function, *arguments, timeout=PATIENCE)
     except RankError as error:
-        raise Wrong(f"On {len(arguments[0])} ranks: {error}") from error
-    return Outcome(results, traffic)
+        text = re.sub(r'\n  File "(lbref|[^"]*numpy)/.*(\n    .*)*', "", str(error))
+        text = re.sub(r"\s*Traceback of .*:(?=\n\n|$)", "", text)
+        raise Wrong(f"On {size} ranks: {text}") from error

@@ -80,3 +80,16 @@ def test_no_one_strategy_is_frugal_for_every_shape(axis):
         return lb.ParallelStrategy(**{f"{axis}_groups": 4})
 
     assert "over budget" in course.check(frugal_strategy, seed=0).message
+
+
+def test_a_failure_on_ranks_shows_the_students_lines_and_not_the_judges():
+    def tree_reduce(comm, x):
+        return np.split(x, 1000)
+
+    def frugal_strategy(samples, channels, side):
+        return lb.ParallelStrategy(height_groups=3)
+
+    messages = [course.check(f, seed=0).message for f in (tree_reduce, doubling_allreduce, frugal_strategy)]
+    assert "np.split(x, 1000)" in messages[0] and "comm.allreduce(x)" in messages[1]
+    assert [message.count("File ") for message in messages] == [1, 1, 0]
+    assert "Traceback" not in messages[2] and "4 ranks" in messages[2]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...training.kfac import blocks
-from ..checking import Rng, exercise, expect, expect_close, expect_within, normal, sizes, with_peak_memory
+from ..checking import Rng, exercise, expect_close, expect_within, normal, sizes, with_peak_memory
 
 
 @exercise(
@@ -20,8 +20,8 @@ def damped_solve(answer: Any, rng: Rng) -> str:
     e, a, gradient = normal(rng, (20, rows), (20, columns), (rows, columns))
     G, A = e.T @ e / 20, a.T @ a / 20
     X, peak = with_peak_memory(partial(answer, G, A, gradient, damping))
-    expect(np.shape(X) == gradient.shape, f"X must have shape {gradient.shape}, got {np.shape(X)}")
-    expect_close("G X A + damping X", G @ X @ A + damping * X, gradient)
+    exact = np.linalg.solve(np.kron(G, A) + damping * np.eye(gradient.size), gradient.ravel())
+    expect_close("X", X, exact.reshape(gradient.shape))
     return expect_within("bytes of memory", peak, 40 * (G.nbytes + A.nbytes))
 
 

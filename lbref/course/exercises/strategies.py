@@ -7,9 +7,9 @@ import numpy as np
 
 from ... import layers as L
 from ...model import Model
-from ...parallel import Communicator, simulate
+from ...parallel import Communicator
 from ..checking import Rng, exercise, expect, expect_close, expect_within, normal, sizes
-from ..ranks import PATIENCE, run
+from ..ranks import on_ranks, run
 
 
 @exercise(
@@ -78,9 +78,7 @@ def frugal_strategy(answer: Any, rng: Rng) -> str:
     for case, good in cases:
         strategy = answer(*case)
         expect(isinstance(strategy, L.ParallelStrategy), f"expected a ParallelStrategy, got {strategy!r}")
-        spent, budget = (
-            np.max(simulate(4, _step, s, *case, timeout=PATIENCE), axis=0) for s in (strategy, good)
-        )
+        spent, budget = (np.max(on_ranks(4, _step, s, *case), axis=0) for s in (strategy, good))
         for what, used, enough in zip(("sent", "held"), spent.tolist(), budget.tolist()):
             remarks.append(expect_within(f"For {case}, bytes {what} by a rank", used, enough * 5 // 4))
     return "\n".join(remarks)

@@ -43,25 +43,28 @@ class Choice:
     strategies: Strategies
     prediction: Trace
     alternatives: dict[ParallelStrategy, Trace]
+    samples: int
 
     @property
     def summary(self) -> str:
         """The runs of layers that are split alike, or the one strategy, and how the batch is taken."""
         chosen, parts = self.strategies, []
         if chosen.default:
-            parts.append(_words(chosen.default, self.prediction.size))
+            parts.append(_words(chosen.default, self.prediction.size, self.samples))
         else:
             for split, layers in itertools.groupby(chosen, lambda name: replace(chosen[name], zero_stage=0)):
                 first, *others = names = list(layers)
                 split = replace(split, zero_stage=max(chosen[name].zero_stage for name in names))
-                words = _words(split, prod(map(split.groups, GRID_AXES)))
+                words = _words(split, prod(map(split.groups, GRID_AXES)), self.samples)
                 parts.append(f"{' to '.join([first, *others[-1:]])} by {words}")
         return "; ".join(parts + _turns(self.prediction))
 
     def table(self) -> Table:
         size, source = self.prediction.size, self.prediction.source
         traces = {"chosen": self.prediction}
-        traces |= {", ".join([_words(s, size), *_turns(t)]): t for s, t in self.alternatives.items()}
+        traces |= {
+            ", ".join([_words(s, size, self.samples), *_turns(t)]): t for s, t in self.alternatives.items()
+        }
         rows = [(name, 1e3 * trace.seconds, trace.peak_memory) for name, trace in traces.items()]
         caption = f"Chosen for {size:,} rank{'s' * (size > 1)}: {self.summary}. All figures are {source}."
         return Table(("strategy", "ms a step", "bytes held by a rank"), rows, caption)
@@ -73,9 +76,11 @@ class Choice:
         return self.table()._repr_html_()
 
 
-def _words(strategy: ParallelStrategy, size: int) -> str:
+def _words(strategy: ParallelStrategy, size: int, samples: int) -> str:
     stages = strategy.groups("pipeline")
-    grid = str(Grid.of(strategy, size // stages))
+    mesh = Grid.of(strategy, size // stages)
+    idle = mesh.groups["sample"] - samples
+    grid = str(mesh) + f" ({idle} sample group{'s' * (idle > 1)} idle)" * (idle > 0)
     grid = grid if stages == 1 else f"pipeline {stages}" + f" x {grid}" * (size > stages)
     return grid + f", ZeRO-{strategy.zero_stage}" * bool(strategy.zero_stage)
 
@@ -124,7 +129,7 @@ def choose(live: Communicator | None, costs: CostModel, work: Workload, size: in
     alternatives: dict[ParallelStrategy, Trace] = {}
     for option in sorted(options, key=lambda option: option.seconds):
         alternatives.setdefault(option.layout.default, option.trace)
-    return Choice(strategies, prediction, alternatives)
+    return Choice(strategies, prediction, alternatives, search.samples)
 
 
 def _quickest(options: Iterable[Option]) -> list[Option]:
