@@ -158,6 +158,7 @@ from .layers import (
     WeightsLayer,
 )
 from .model import Model
+from .model_costs import Planner
 from .training import (
     SGD,
     AdaGrad,

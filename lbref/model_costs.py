@@ -1,16 +1,17 @@
-"""The methods of ``Model`` that measure or predict what a step costs on several ranks."""
+"""What a step costs on several ranks: measured for a ``Model``, or predicted for that or a ``Planner``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from .layers import Network, ParallelStrategy
+from .backend import Backend, get_backend
+from .layers import Layer, Network, ParallelStrategy
 from .layers.base import as_strategy
 from .layers.strategy import Strategies
 from .ops.base import require, require_count
-from .schedule import Engine
+from .schedule import Engine, MemoryOptions, Placement
 from .training import SGD, Optimizer
 from .training.base import require_optimizer
 from .training.batches import read_now
@@ -20,28 +21,12 @@ if TYPE_CHECKING:
     from .parallel import Choice, CostModel, Trace
 
 
-class Costs:
+class Predictions:
     network: Network
     engine: Engine
     comm: Any
     parallel_strategy: Any
     _backend_given: Any
-
-    def trace(
-        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 5
-    ) -> "Trace":
-        """Every rank's compute, messages, bytes and memory in one step. Every rank must call it.
-
-        It is the median of ``repeats`` steps, taken on a copy of the weights.
-        """
-        from .parallel.cost import record
-
-        optimizer, repeats = require_optimizer(optimizer or SGD(0.0)), require_count("repeats", repeats)
-        request = shown_request(self.engine, training, optimizer)
-        with self.engine.state.lock:
-            return record(
-                self.engine, request, read_now(self.engine, request, batch), optimizer, self.comm, repeats
-            )
 
     def estimate(
         self,
@@ -102,3 +87,43 @@ class Costs:
             self.network.name(self.network.layer(x)): as_strategy(each) for x, each in given.items()
         }
         return Strategies(named, **vars(given) if isinstance(given, Strategies) else {})
+
+
+class Costs(Predictions):
+    def trace(
+        self, batch: Any, optimizer: Optimizer | None = None, training: bool | None = None, repeats: int = 5
+    ) -> "Trace":
+        """Every rank's compute, messages, bytes and memory in one step. Every rank must call it.
+
+        It is the median of ``repeats`` steps, taken on a copy of the weights.
+        """
+        from .parallel.cost import record
+
+        optimizer, repeats = require_optimizer(optimizer or SGD(0.0)), require_count("repeats", repeats)
+        request = shown_request(self.engine, training, optimizer)
+        with self.engine.state.lock:
+            return record(
+                self.engine, request, read_now(self.engine, request, batch), optimizer, self.comm, repeats
+            )
+
+
+class Planner(Predictions):
+    """A model without weights, to plan a run too large for this machine. It takes ``Model``'s arguments."""
+
+    def __init__(
+        self,
+        outputs: Layer | Sequence[Layer],
+        loss: Any = None,
+        *,
+        backend: str | Backend = "auto",
+        dtype: Any = "float32",
+        precision: str | None = None,
+        micro_batches: int = 1,
+        micro_batch_statistics: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        self.network, self._backend_given = Network(outputs, loss, dtype, precision), backend
+        self.comm = self.parallel_strategy = None
+        count = require_count("micro_batches", micro_batches)
+        options = MemoryOptions(True, count, micro_batch_statistics, recompute)
+        self.engine = Engine(self.network, get_backend(backend), Placement(), 0, options)

@@ -102,35 +102,33 @@ def calibrate(live: Cluster | Communicator) -> CostModel:
 
 
 def _measure(comm: Communicator) -> CostModel:
-    """All ranks work at once, as in a step, so they share the node's memory and links. The slowest counts."""
+    """All ranks work at once, as in a step, so they share the node's memory and links."""
 
-    def seconds(call: Callable[[], object], repeats: int) -> float:
+    def seconds(call: Callable[[], object]) -> float:
         comm.barrier()
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        return max(comm.share(statistics.median(times)))
+        return max(comm.share(statistics.median(_timed(call) for _ in range(3))))
 
-    def ring(nbytes: int) -> Callable[[], object]:
-        sends, receives = ([((comm.rank + way) % comm.size, np.ones(nbytes, np.uint8))] for way in (1, -1))
-        plan = comm.plan_exchange(sends, receives, "calibration", counted=False)
-        return lambda: plan.start().wait()
+    outbox, inbox = np.ones((2, LARGE), np.uint8)
+
+    def ring(nbytes: int) -> float:
+        """As in a step, the data is newly written, and the caches have lost the code that sends it."""
+        sends, receives = (
+            [((comm.rank + way) % comm.size, box[:nbytes])] for way, box in ((1, outbox), (-1, inbox))
+        )
+        plan, times = comm.plan_exchange(sends, receives, "calibration", counted=False), []
+        for _ in range(7):
+            outbox[...] += 1
+            times.append(_timed(lambda: plan.start().wait()))
+        return float(np.median(np.min(comm.share(times), axis=0)))  # the last to arrive waits for no one
 
     a, b, c = np.ones((3, 512, 512), np.float32)
     x, y = np.ones((2, 2 * LARGE), np.float32)
-    probes = (
-        (ring(8), 31),
-        (ring(LARGE), 5),
-        (partial(np.matmul, a, b, out=c), 3),
-        (partial(np.add, x, y, out=x), 3),
-    )
+    kernels = partial(np.matmul, a, b, out=c), partial(np.add, x, y, out=x)
     # Ranks that have just woken may share a core for a while, so the best of many rounds is taken.
     rounds: list[list[float]] = []
     deadline = time.monotonic() + DURATION
     while len(rounds) < 2 or all(comm.share(time.monotonic() < deadline)):
-        rounds.append([seconds(*probe) for probe in probes])
+        rounds.append([ring(8), ring(LARGE), *map(seconds, kernels)])
     latency, large, product, sweep = map(min, zip(*rounds))
     return CostModel(
         algorithm=comm.algorithm,
@@ -139,3 +137,9 @@ def _measure(comm: Communicator) -> CostModel:
         flop_rate=2 * 512**3 / product,
         memory_bandwidth=3 * x.nbytes / sweep,
     )
+
+
+def _timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

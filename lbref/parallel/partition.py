@@ -73,7 +73,8 @@ class Partition:
 
     def serves(self, wanted: "Partition") -> bool:
         """Whether every rank that wants a box has just that box already."""
-        return not self.partial and all(want in (None, have) for have, want in zip(self.boxes, wanted.boxes))
+        pairs = () if self.boxes == wanted.boxes else zip(self.boxes, wanted.boxes)  # which may be thousands
+        return not self.partial and all(want in (None, have) for have, want in pairs)
 
     @property
     def terms(self) -> "Partition":

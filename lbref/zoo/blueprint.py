@@ -8,6 +8,7 @@ import numpy as np
 from ..layers import CategoricalAccuracy, Embedding, Input, Layer, Network, Recurrent, SoftmaxCrossEntropy
 from ..layers.base import fill
 from ..model import Model
+from ..model_costs import Planner
 from ..ops import Array
 
 Data = dict[str, Array]
@@ -31,6 +32,10 @@ class Blueprint:
         """A new model of this network. It takes ``Model``'s keywords."""
 
         return Model(list(self.outputs), **{"loss": self.loss, **keywords})
+
+    def planner(self, **keywords: Any) -> Planner:
+        """For ``estimate`` and ``choose_strategy``, with no weights. It takes ``Planner``'s keywords."""
+        return Planner(list(self.outputs), **{"loss": self.loss, **keywords})
 
     def random_batch(self, size: int, seed: int = 0, steps: int | None = None) -> Data:
         return random_batch(self.network, size, seed, self.steps if steps is None else steps)

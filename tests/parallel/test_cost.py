@@ -335,3 +335,31 @@ def test_a_choice_carries_all_that_was_chosen_into_a_model(net, samples, costs, 
     assert trace.memory == choice.prediction.memory
     assert trace.peak_memory <= (limit or np.inf)
     assert (trace.traffic == choice.prediction.traffic).all()
+
+
+def test_a_pipeline_is_tried_with_the_quickest_split_that_fits_its_stages():
+    """More ranks on a layer would send too much, and more stages would idle too long."""
+    net = slab([256] * 9)
+    choice = net.planner(backend="reference").choose_strategy(4, replace(CORES, bandwidth=0.02), ranks=8)
+    assert choice.summary == "pipeline 2 x channel 2 x filter 2; 4 micro-batches"
+
+    def sent(comm):
+        model = net.model(backend="reference", comm=comm, parallel_strategy=choice)
+        model.train_step(net.random_batch(4), lb.SGD())
+        return comm.traffic.bytes
+
+    assert lb.simulate(8, sent) == choice.prediction.traffic.sum(axis=1).tolist()
+
+
+def test_a_planner_predicts_what_a_model_would_and_holds_no_weights():
+    net, adam, strategy = lb.zoo.gpt(**TINY_GPT), lb.Adam(), S(pipeline_groups=2, zero_stage=1)
+    batch, options = net.random_batch(8), {"backend": "reference", "micro_batches": 2, "recompute": True}
+    planned, expected = (
+        each.estimate(batch, CostModel(), strategy, ranks=4, optimizer=adam)
+        for each in (net.planner(**options), net.model(**options))
+    )
+    assert planned == expected
+
+    terabyte = slab([1 << 19] * 2).planner(backend="reference")
+    trace = terabyte.estimate(64, CostModel(), S(zero_stage=1), ranks=64, optimizer=adam)
+    assert trace.memory[0].weights == 4 * (2**38 + 2**19) == 32 * trace.memory[0].optimizer

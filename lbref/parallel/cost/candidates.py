@@ -1,6 +1,6 @@
 """The strategies for a whole model that the search starts from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isqrt, prod
 
@@ -44,9 +44,16 @@ def _primes(number: int) -> Iterator[int]:
         number //= prime
 
 
-def pipelines(size: int, most: int) -> list[ParallelStrategy]:
-    """With up to ``most`` stages, each split by sample."""
-    return [ParallelStrategy(pipeline_groups=n) for n in range(2, min(most, STAGES) + 1) if size % n == 0]
+def pipelines(size: int, most: int, within: Sequence[ParallelStrategy]) -> Iterator[ParallelStrategy]:
+    """Of up to ``most`` stages. A stage is split by sample, or as the first of ``within`` that it can be."""
+    for stages in (n for n in range(2, min(most, STAGES) + 1) if size % n == 0):
+        possible = [own for own in within if size // stages % ranks_of_a_sample(own) == 0]
+        for own in dict.fromkeys([ParallelStrategy(), *possible[:1]]):
+            yield replace(own, pipeline_groups=stages)
+
+
+def ranks_of_a_sample(strategy: ParallelStrategy) -> int:
+    return prod(map(strategy.groups, (*GRID_AXES, "pipeline")))
 
 
 def with_zero(strategy: ParallelStrategy) -> list[ParallelStrategy]:
@@ -59,7 +66,7 @@ def micro_batch_counts(
     """The model's own, or else ever more while each rank has a sample. A pipeline starts at 4 a stage."""
     if given.micro_batches > 1:
         return [given.micro_batches]
-    replicas = size // prod(map(strategy.groups, (*GRID_AXES, "pipeline")))
+    replicas = size // ranks_of_a_sample(strategy)
     most = min(max(samples // replicas, 1), MICRO_BATCHES)
     first = 4 * strategy.pipeline_groups or 1
     return sorted({min(first << i, most) for i in range(most.bit_length() + 1)})

@@ -21,7 +21,7 @@ from ...viz.style import Table
 from ..grid import GRID_AXES, Grid
 from ..layout import Layout
 from ..machine import CostModel
-from .candidates import candidates, micro_batch_counts, pipelines, with_zero
+from .candidates import candidates, micro_batch_counts, pipelines, ranks_of_a_sample, with_zero
 from .estimate import affordable, bills, estimate, followed_ranks, typical_ranks
 from .search import Option, Search
 from .trace import Trace
@@ -96,13 +96,20 @@ def _turns(trace: Trace) -> list[str]:
 def choose(live: Communicator | None, costs: CostModel, work: Workload, size: int, limit: float) -> Choice:
     search = Search(costs, work)
     sketcher = Sketcher(costs, work, size, search.samples, limit)
-    splits = [*dict.fromkeys(candidates(work.network, size, search.samples)), *with_zero(ParallelStrategy())]
+    # ZeRO-1 shares out the update, which can save time. The later stages save only memory.
+    sharded = with_zero(ParallelStrategy())[: 3 if limit < inf else 1]
+    splits = [*dict.fromkeys(candidates(work.network, size, search.samples)), *sharded]
     plain = [sketcher.sketch(ParallelStrategy()), *sketcher.each(splits if size > 1 else ())]
     plain.sort(key=lambda option: option.seconds)
-    staged = list(sketcher.each(pipelines(size, len(search.blocks)) if work.request.seeds else ()))
     smallest = min(plain, key=lambda option: option.trace.peak_memory)
-    for start in (*plain[:2], smallest, *staged) if limit < inf else ():
+    for start in (*plain[:2], smallest) if limit < inf else ():
         sketcher.shrink(start)
+    within = [option.layout.default for option in plain if not option.layout.default.zero_stage]
+    hopeful = filter(sketcher.could_win, pipelines(size, len(search.blocks), within))
+    staged = []
+    for start in sketcher.each(hopeful if work.request.seeds else ()):
+        sketcher.shrink(start)
+        staged.append(start)
     for start in () if sketcher.fitting else (smallest, *staged[-1:]):
         sketcher.leanest(start)
 
@@ -168,6 +175,14 @@ class Sketcher:
     @property
     def fitting(self) -> list[Option]:
         return [option for option in self.known.values() if option.trace.peak_memory <= self.limit]
+
+    def could_win(self, pipeline: ParallelStrategy) -> bool:
+        """Whether its layers and its bubble alone are quicker than all that fits. Compiling it is slow."""
+        flat = replace(pipeline, pipeline_groups=0)
+        layers = sum(e.stop - e.start for e in self.sketch(flat).trace.events[0] if e.layer)
+        working = min(self.samples * ranks_of_a_sample(flat) / self.size, 1)
+        bubble = (pipeline.pipeline_groups - 1) / self._counts(pipeline)[0]
+        return all(layers * working * (1 + bubble) < other.seconds for other in self.fitting)
 
     def shrink(self, start: Option) -> None:
         """Add ZeRO, micro-batches and recomputation until it fits, or something quicker is known to."""
