@@ -4,8 +4,6 @@ import importlib
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ..model import Model
 from ..ops import Array
 from ..training import Adam, Alternate, Minimize, Optimizer

@@ -111,7 +111,7 @@ def causal_ring(answer: Any, rng: Rng) -> str:
 @exercise(
     'Return a list of ("forward", i) and ("backward", i), as gpipe does. To see yours, plot its Timetable.',
     "The last stage needs no warm-up, and each earlier one needs one more forward pass than the next.",
-    "Warm up with min(stages - stage - 1, micro_batches) passes. Then forward i + warm_up precedes backward i.",
+    "Warm up with min(stages - stage - 1, micro_batches) passes. Forward i + warm_up precedes backward i.",
     trials=1,
 )
 def one_f_one_b(answer: Any, rng: Rng) -> None:
@@ -212,7 +212,7 @@ class _Brief:
 
 @exercise(
     "No rank should idle, so each sample needs at least 1024 / samples ranks.",
-    "In the notebook, 4 tensor groups were quickest when samples were plenty. Beyond 16, cut the positions.",
+    "Even with samples for all, a few tensor groups pay. Beyond 16 of them, cut the positions instead.",
     "With one micro-batch, ZeRO-2 sends no more than ZeRO-1 and holds less.",
     trials=1,
 )
