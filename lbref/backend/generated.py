@@ -29,7 +29,7 @@ class Access(NamedTuple):
     add: bool = False
 
 
-def trace(op: ops.Formula, inputs: Sequence[Symbol], factor: float = 1) -> tuple[Symbol, list[Symbol]]:
+def trace(op: Any, inputs: Sequence[Symbol], factor: float = 1) -> tuple[Symbol, list[Symbol]]:
     """``factor`` times the output, and each input's gradient. Those may read the variables "y" and "dy"."""
     dtype = op.output_dtypes(*[x.dtype for x in inputs])
     inputs = [x.astype(dtype) for x in inputs]
@@ -150,14 +150,16 @@ class GeneratedKernel(Kernel):
             tuple(prod(shape[axis] for axis in run) for run in runs) for shape in (*shapes, whole)
         )
         #: The shape in the loop of each of the programs' variables.
-        self.shapes: dict[Any, Shape] = dict(enumerate(merged), y=output, dy=output)
+        self.shapes: dict[Any, Shape] = dict(enumerate(merged))
+        self.shapes |= {"y": output, "dy": output}
 
     def forward(self, buffers: Buffers) -> list[Call]:
         sources = [Access(buffers.inputs[i], self.shapes[i]) for i in self.value.variables]
         return self.loop(self.value, sources, [Access(buffers.outputs[0], self.shapes["y"])], buffers.scratch)
 
     def backward(self, buffers: Buffers) -> list[Call]:
-        arrays: dict[Any, Any] = dict(enumerate(buffers.inputs), y=buffers.outputs[0], dy=buffers.doutputs[0])
+        arrays: dict[Any, Any] = dict(enumerate(buffers.inputs))
+        arrays |= {"y": buffers.outputs[0], "dy": buffers.doutputs[0]}
         results, targets = [], []
         for i, (gradient, dx) in enumerate(zip(self.gradients, buffers.dinputs)):
             # In place, a gradient that equals dy is there already.

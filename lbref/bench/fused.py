@@ -171,7 +171,7 @@ class Workload:
         return [x, *[other.to(dtype).requires_grad_() for other in others]]
 
     def fused(self, bug: str = "") -> Callable[..., Any]:
-        kind = {attention: Attention, cross_entropy: CrossEntropy}.get(self.function, Norm)
+        kind: Any = {attention: Attention, cross_entropy: CrossEntropy}.get(self.function, Norm)
 
         def fused(*inputs: Any) -> Any:
             return kind.apply(*inputs, *[None] * (self.function is rms_norm), bug)

@@ -198,11 +198,12 @@ MEASURES |= {
     ),
 }
 
-for name, way, target, strategy, options in [
+SPLITS: list[Any] = [
     ("sample", "DDP", 1.4, {}, {}),
     ("zero3", "FSDP2", 1.7, {"zero_stage": 3}, {}),
     ("tensor", "DTensor", 2.4, {"tensor_groups": 2}, {}),
     ("1f1b", "1F1B", 1.5, {"pipeline_groups": 2}, {"micro_batches": 8}),
-]:
+]
+for name, way, target, strategy, options in SPLITS:
     workload = Workload(zoo.gpt, 16, targets={"torch": target}, adamw=True)
     MEASURES[f"ranks/gpt-{name}"] = partial(measures.split_gpt, workload, way, strategy, **options)

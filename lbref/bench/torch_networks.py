@@ -23,7 +23,7 @@ class Encoder(nn.Module):
         from transformers import BertConfig, BertModel
 
         super().__init__()
-        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
+        sizes: Any = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
         config = BertConfig(vocab_size=VOCABULARY, intermediate_size=1536, **sizes)
         self.bert = BertModel(config, add_pooling_layer=False)
 

@@ -27,7 +27,8 @@ def as_layer(value: Any) -> Any:
             return as_layer(value.item() + 0)
         fixed = Weight(value.shape, ValueInitializer(np.array(value, float)), (1, 1), trainable=False)
         return WeightsLayer(value.shape, weights={"values": fixed})
-    return Constant(value, (), integer=isinstance(value, Integral)) if isinstance(value, Real) else value
+    number: Any = value
+    return Constant(number, (), integer=isinstance(value, Integral)) if isinstance(value, Real) else value
 
 
 class Entrywise(Layer):
@@ -43,7 +44,7 @@ class Entrywise(Layer):
     def setup(self) -> None:
         require(self.operands and None not in self.operands, "each parent must be a layer or a number")
         large = [
-            x.value for x in self.operands if isinstance(x, Constant) and x.integer and abs(x.value) >> 63
+            x.value for x in self.operands if isinstance(x, Constant) and x.integer and abs(x.value) >= 2**63
         ]
         require(not large, f"{large} does not fit in int64: write it as a float")
         dims = [x.dims for x in self.operands]
@@ -93,12 +94,10 @@ class Condition:
 
 def _layer(op: ops.Formula, *mixins: type) -> type[Any]:
     """The layer of a formula that has no settings."""
-    base, shapes = OfOne, "It has its parent's dims, and no weights."
+    base: type = OfOne
+    shapes = "It has its parent's dims, and no weights."
     if len(inspect.signature(op.value).parameters) == 2:
-        base, shapes = (
-            OfTwo,
-            "Each parent may be a number. Their dims broadcast as in NumPy. It has no weights.",
-        )  # type: ignore[assignment]
+        base, shapes = OfTwo, "Each parent may be a number. Dims broadcast as in NumPy. It has no weights."
     members = {"op": op, "__doc__": f"{op.__doc__}\n\n{shapes}", "__module__": __name__}
     return type(type(op).__name__, (*mixins, base), members)
 

@@ -56,7 +56,9 @@ class Pad(Layer):
     def lower(self, emit: Lowering, *parents: Any) -> Tensor:
         (x,) = parents
         sizes = x.shape[len(x.shape) - len(self.padding) :]
-        last = [tables.padding(size, *pair, self.mode) for size, pair in zip(sizes, self.padding)]
+        last = [
+            tables.padding(n, before, after, self.mode) for n, (before, after) in zip(sizes, self.padding)
+        ]
         return resampled(emit, x, last, self.value)
 
 

@@ -124,7 +124,7 @@ def subscript(layer: Layer, index: Any) -> Layer:
     with blame(f"indexing {layer!r}"):
         batch, *items = _spelled_out(index, len(layer.dims) + 1)
         require(batch == slice(None), 'the first index is the batch\'s, and must be ":" or "..."')
-        y, dims, axis = layer, [], 0
+        y, dims, axis = layer, list[Any](), 0
         for item in items:
             if item is not None:
                 y, axis = _sliced(y, axis, item), axis + 1

@@ -87,7 +87,8 @@ class Formula(Entrywise):
             setattr(cls, name, derived[name])
 
     def evaluate(self, inputs: Sequence[Array]) -> tuple[Array, Saved]:
-        dtype, shapes = self.output_dtypes(*[x.dtype for x in inputs]), tuple(x.shape for x in inputs)
+        dtype: Any = self.output_dtypes(*[x.dtype for x in inputs])
+        shapes = tuple(x.shape for x in inputs)
         ndim = max(map(len, shapes))
         operands = [(x if x.ndim == ndim else aligned(x, ndim)).astype(dtype, copy=False) for x in inputs]
         with np.errstate(all="ignore"):  # np.where computes both of its choices

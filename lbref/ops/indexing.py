@@ -30,7 +30,7 @@ class Resample(CheckedOp):
         for axis, table in self.along.items():
             terms = np.moveaxis(y, axis, -1)[..., table.columns] * table.weights.astype(x.dtype)
             y = np.zeros_like(terms, shape=(*terms.shape[:-1], table.outputs))
-            np.add.at(y, (..., table.rows), terms)
+            np.add.at(y, (..., table.rows), terms)  # type: ignore[arg-type]
             y = np.moveaxis(y, -1, axis)
         for axis, table in self.along.items():
             np.moveaxis(y, axis, 0)[np.diff(table.starts) == 0] = self.value

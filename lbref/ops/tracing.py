@@ -115,7 +115,7 @@ def _divided(a: Any, b: Any) -> tuple[Any, Any, Any]:
     dtype = common_dtype(a, b)
     a, b = Symbol.of(a, dtype), Symbol.of(b, dtype)
     if dtype.kind == "f":
-        rest = apply("fmod", a, b)
+        rest: Any = apply("fmod", a, b)
         quotient = np.where(b == 0, a / b, np.rint((a - rest) / b))
     else:  # these two divisors could stop the process
         quotient = np.where((b == 0) | (b == -1), a * b, a / np.where((b == 0) | (b == -1), 1, b))
@@ -199,7 +199,7 @@ class Program(NamedTuple):
             elif symbol.name == "variable":
                 places[id(symbol)] = places[id(symbol.operands[0])]
             else:
-                operands = [places[id(x)] for x in symbol.operands] or [repr(symbol.label)]
+                operands: list[Any] = [places[id(x)] for x in symbol.operands] or [repr(symbol.label)]
                 places[id(symbol)] = steps.setdefault(
                     (symbol.name, symbol.dtype, *operands), len(given) + len(steps)
                 )

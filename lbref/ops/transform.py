@@ -100,7 +100,7 @@ class Reshape(Movement):
         """
         (y,) = self.output_shapes(x)
         old, new = ["n", *letters(24, "n")[::-1][: len(x) - 1]], ["n", *letters(len(self.dims), "n").upper()]
-        parallel, sizes = {"n"}, {}
+        parallel, sizes = {"n"}, dict[str, Any]()
         for before, after in self.groups(x):
             # A part of a merged dim has its size inferred, which only one dim can have.
             inferable = all(letter.isupper() for letter in parallel - {"n"})

@@ -47,7 +47,9 @@ def export_vectors(folder: str | Path, only: Only = None, dtype: str = "float32"
     return paths
 
 
-def _settings(op: Any) -> dict[str, Any]:
+def _settings(op: Any) -> Any:
+    if isinstance(op, np.ndarray):
+        return op.tolist()
     return {"op": type(op).__name__} | {
         field.name: getattr(op, field.name) for field in dataclasses.fields(op)
     }

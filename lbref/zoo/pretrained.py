@@ -73,7 +73,7 @@ def _file(source: Source, name: str) -> Path:
 def _renamed(state: dict[str, Array], depth: int) -> dict[str, Array]:
     """GPT-2 stores its matrices as (in, out), with those of the queries, keys and values side by side."""
     weights = {"tokens.embeddings": state["wte.weight"], "positions.embeddings": state["wpe.weight"]}
-    norms, products = {"norm": "ln_f"}, {}
+    norms, products = {"norm": "ln_f"}, dict[str, Any]()
     for ours, theirs in ((f"block{i}", f"h.{i}") for i in range(depth)):
         norms |= {f"{ours}_norm{i}": f"{theirs}.ln_{i}" for i in (1, 2)}
         products |= {

@@ -51,7 +51,7 @@ from lbref_numba.gemm.blocking import Gemm
 assert jit.LANES == 16
 a, empty = np.zeros((83, 83), np.float32), lb.get_backend("numba").empty
 for gemm, left, right in (Gemm(83, 83, 83), a, a.T), (Gemm(83, 83, 83, a_run=83), a.T, a):
-    assert gemm.bind(a, left, right, None, None, False, empty(gemm.scratch))
+    assert gemm.bind(a, left, right, None, None, None, empty(gemm.scratch))
 assert copies.copy(a, a.T).owners
 """
     run_for("znver4", "+avx2,+fma,+avx512f", program)

@@ -198,6 +198,40 @@ def composite(op, *inputs):
     return y
 
 
+def dim(op):
+    return op.axis + (op.axis >= 0)
+
+
+def reduce(op, x):
+    dims = sorted(range(1, x.ndim) if op.axes is None else [a % (x.ndim - 1) + 1 for a in each(op.axes, 1)])
+    if not dims:  # to PyTorch, that means all of them
+        return x.clone()
+    if op.mode == "product":
+        return functools.reduce(lambda y, d: y.prod(d, op.keepdims), reversed(dims), x)
+    return {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[op.mode](
+        x, dims, op.keepdims
+    )
+
+
+def cumulative_sum(op, x):
+    y = x.flip(dim(op)).cumsum(dim(op)).flip(dim(op)) if op.reverse else x.cumsum(dim(op))
+    return y - x if op.exclusive else y
+
+
+def resample(op, x):
+    """By dense matrices. tests/layers/test_shapes.py holds the tables to PyTorch's padding and resizing."""
+    read = torch.ones_like(x)
+    for axis, table in enumerate(op.tables, 1):
+        if table is not None:
+            matrix = torch.zeros(table.outputs, table.inputs, dtype=x.dtype)
+            places = torch.tensor(table.rows), torch.tensor(table.columns)
+            matrix.index_put_(places, torch.tensor(table.weights).to(x.dtype), accumulate=True)
+            x, read = (
+                (a.movedim(axis, -1) @ m.T).movedim(-1, axis) for a, m in [(x, matrix), (read, matrix.abs())]
+            )
+    return x.masked_fill(read == 0, op.value)
+
+
 ORACLES = {
     **dict.fromkeys(ops.FORMULAS, formula),
     ops.Composite: composite,
@@ -256,6 +290,12 @@ ORACLES = {
     ops.Concatenation: lambda op, *parts: torch.cat(parts, op.axis + (op.axis >= 0)),
     ops.Broadcast: lambda op, x: x.expand(op.batch, *x.shape),
     ops.Constant: lambda op: torch.full(op.shape, op.value),
+    ops.Arange: lambda op: torch.tensor(op.start + np.indices(op.shape)[op.axis]),
+    ops.BatchSum: lambda op, x: x.sum(0),
+    ops.Reduce: reduce,
+    ops.CumulativeSum: cumulative_sum,
+    ops.TopK: lambda op, x: x.sort(dim=dim(op), descending=True, stable=True)[1].narrow(dim(op), 0, op.k),
+    ops.Resample: resample,
 }
 
 
@@ -318,6 +358,7 @@ def test_every_op_has_an_oracle():
         "CarryNaNs",
         "Int8LSTM",
     }
+    elsewhere |= {"Attention", "Rotary", "Gather", "Scatter"}  # in tests/attention and tests/layers
     assert {part for name in records() for part in name.split("+")} - {
         k.__name__ for k in ORACLES
     } <= elsewhere

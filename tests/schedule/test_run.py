@@ -89,7 +89,7 @@ def test_stepping_visits_each_layer_forward_then_backward(backend):
     gradients, frames = run.backward(), list(model.steps(batch))
     inner = [name for name in model.layers if name not in batch]
     assert [(f.phase, f.layer) for f in frames] == [
-        *[("forward", name) for name in (*batch, *inner)],
+        *[("forward", name) for name in model.layers],
         *[("backward", name) for name in reversed(inner)],
     ]
     backward = {frame.layer: frame for frame in frames}

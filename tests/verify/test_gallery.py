@@ -116,10 +116,11 @@ def test_a_thousand_correct_cases():
 
     exact = [c for c in select() if c.training and c.op.differentiable and "InBFloat16" not in c.id]
     cases, verdicts = [c for c in exact if 0 < entries(c.draw()) < 20_000 and not c.options], Counter()
+    limited = ops.Formula | ops.GroupNormalize | ops.BinaryCrossEntropy  # to a domain
     for seed in range(1000):
         case, rng = cases[seed % len(cases)], np.random.default_rng(seed)
         inputs = [x * 10 ** rng.uniform(-2, 1.3) if entries([x]) else x for x in case.draw(seed=seed)]
-        if isinstance(case.op, ops.Formula) and not np.isfinite(case.op.forward(*inputs)[0]).all():
+        if isinstance(case.op, limited) and not np.isfinite(case.op.forward(*inputs)[0]).all():
             inputs = case.draw(seed=seed)  # they have left its domain
         method = ["entries", "lbann"][seed % 2] if entries(inputs) < 100 else "directions"
         report = gradcheck(case.op, *inputs, method=method, seed=seed)

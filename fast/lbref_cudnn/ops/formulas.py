@@ -88,14 +88,14 @@ class Generated(GeneratedKernel, GpuKernel):
         scratch: Mapping[str, Any],
     ) -> list[Call]:
         """A launch for each target that is summed, and then one for the others, which may overwrite dy."""
-        whole, loads, variables = Spec(self.whole, self.dtype), [], {}
+        whole, loads, variables = Spec(self.whole, self.dtype), [], dict[Any, Any]()
         for k, (array, shape, _) in enumerate(sources):
             strides = [stride * (size > 1) for size, stride in zip(shape, Spec(shape, self.dtype).strides)]
             text, own = ("j", {}) if shape == self.whole else offset("j", self.whole, strides, f"x{k}_")
             loads.append(f"x{k}[{text}]")
             variables |= {f"x{k}": array, **own}
         body, results = statements(program, loads)
-        calls, stores, outputs = [], "", {}
+        calls, stores, outputs = [], "", dict[Any, Any]()
         for k, ((array, shape, add), result) in enumerate(zip(targets, results)):
             if shape != self.whole:
                 total = BroadcastTotal(whole, shape, f"[&](int j) {{{body} return {result};}}")

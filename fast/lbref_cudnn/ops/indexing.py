@@ -114,7 +114,8 @@ class Indexed(InOrder):
     name = "indexed"
 
     def forward(self, buffers: Buffers) -> list[Call]:
-        return self.move(isinstance(self.op, ops.Gather), *buffers.inputs, buffers.outputs[0], False)
+        x, indices = buffers.inputs
+        return self.move(isinstance(self.op, ops.Gather), x, indices, buffers.outputs[0], False)
 
     def backward(self, buffers: Buffers) -> list[Call]:
         dy, dx, add = buffers.doutputs[0], buffers.dinputs[0], 0 in buffers.accumulate

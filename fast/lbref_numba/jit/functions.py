@@ -132,6 +132,6 @@ def evaluate(program: Program, variables: Sequence[Any]) -> list[Any]:
     """Emit the code of ``program`` for these vectors, and return those of its results."""
 
     def emit(name: str, dtype: np.dtype, *operands: Any) -> Any:
-        return Vector.of(*operands, dtype) if name in ("number", "astype") else FUNCTIONS[name](*operands)
+        return Vector.of(operands[0], dtype) if name in ("number", "astype") else FUNCTIONS[name](*operands)
 
     return program.run(variables, emit)

@@ -43,7 +43,8 @@ class Sum(Generic[T]):
     """A vector or a scalar that lasts from one iteration of a ``span`` to the next."""
 
     def __init__(self, start: T) -> None:
-        self.slot, self.kind, self.dtype = on_stack(start.value.type), type(start), start.dtype
+        self.kind: Any = type(start)
+        self.slot, self.dtype = on_stack(start.value.type), start.dtype
         self.total = start
 
     def add(self, term: Any) -> None:
@@ -101,7 +102,7 @@ def _compile(function: Callable[..., None], constants: dict[str, Any], name: str
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), name)
     parameters = inspect.signature(function).parameters.values()
     with emitting(ir.IRBuilder(entry.append_basic_block())):
-        words, arguments = Table(entry.args[0]), []
+        words, arguments = Table(entry.args[0]), list[Any]()
         for i, parameter in enumerate(p for p in parameters if p.kind != p.KEYWORD_ONLY):
             if parameter.kind == parameter.VAR_POSITIONAL:  # one table of all further arguments
                 arguments.append(words + i)

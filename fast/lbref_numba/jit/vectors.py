@@ -151,7 +151,7 @@ def fitted(function: Callable[[float], float], low: float, high: float, degree: 
     def coefficients() -> list[float]:
         half = (high - low) / 2
         fit = np.polynomial.Chebyshev.interpolate(
-            lambda t: [*map(function, t + low + half)], degree, [-half, half]
+            lambda t: np.vectorize(function)(t + low + half), degree, [-half, half]
         )
         return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
 

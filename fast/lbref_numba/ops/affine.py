@@ -80,7 +80,7 @@ class Affine(Kernel):
     def _read_chain(self) -> None:
         chain = self.op if isinstance(self.op, ops.Chain) else ops.Chain.of(self.op)
         self.op, self.fused = chain.ops[0], [summary([op]) for op in chain.ops[1:]]
-        self.addend, self.statistics, self.epsilon = None, [], 0.0
+        self.addend, self.statistics, self.epsilon = None, list[Any](), 0.0
         self.activation: Activation = None
         dy = Symbol.variable("dy", np.float32)
         for op, positions in zip(chain.ops[1:], chain.split(range(len(self.inputs)))[1:]):

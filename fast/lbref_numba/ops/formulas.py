@@ -102,7 +102,7 @@ def _tiles(
     (words,) = rest
     records = [words + (axes + i * (axes + 2)) for i in range(len(ports))]
     for task in span(count):
-        digits, left = [], start + task
+        digits, left = list[Any](), start + task
         for axis in reversed(range(axes)):
             digits, left = [left % words[axis], *digits], left // words[axis]
         corners = [
@@ -165,7 +165,7 @@ class Generated(GeneratedKernel):
         scratch: Mapping[str, Array],
     ) -> list[Call]:
         whole, tiling = self.whole, Tiling(self.whole, [target.shape for target in targets])
-        ports, words, folds = [], list(tiling.digits), []
+        ports, words, folds = [], list(tiling.digits), list[Any]()
         for i, (array, shape, add) in enumerate((*sources, *targets)):
             use = "read" if i < len(sources) else "sum" if shape != whole else "add" if add else "write"
             if use == "sum":

@@ -322,9 +322,10 @@ class Normalize(Grouped):
         (x, *_, scale, _), (dy,), (dx, *dmoments, _, _) = buffers.inputs, buffers.doutputs, buffers.dinputs
         table, sums, dweights = buffers.saved["table"], buffers.scratch["sums"], buffers.scratch["dweights"]
         results, last = (self.measures, tuple(dmoments) or None, dweights), len(self.inputs) - 1
+        read = x if self.measures else dy  # with given moments the slope is 0, and x must not bring a NaN
         return [
             self.sums(x, dy, table, sums),
             self.each_sample(backward_table, sums, scale, buffers.saved["kept"], table, results),
-            *([] if dx is None else [self.apply(x, dy, table, dx, 0 in buffers.accumulate)]),
+            *([] if dx is None else [self.apply(read, dy, table, dx, 0 in buffers.accumulate)]),
             fold(both, dweights, (), *gradients(buffers, last - 1, last)),
         ]

@@ -24,7 +24,7 @@ def around(x: Array, spec: Spec, axis: int) -> Array:
 def _index(places: Any, outer: int, k: int, inner: int, size: int) -> int:
     """Negative if it stands for no entry."""
     indices, outers, step, inners, wraps = places
-    index = np.int64(indices[outers[outer] + k * step + inners[inner]])
+    index: Any = np.int64(indices[outers[outer] + k * step + inners[inner]])
     return index + size if wraps and index < 0 else index if index < size else -1
 
 
@@ -147,5 +147,6 @@ class TopK(LoopKernel):
 
     def forward(self, buffers: Buffers) -> list[Call]:
         axis = array_axis(self.op.axis, self.inputs[0].ndim)
-        x, y = around(*buffers.inputs, *self.inputs, axis), around(*buffers.outputs, *self.outputs, axis)
+        x = around(buffers.inputs[0], self.inputs[0], axis)
+        y = around(buffers.outputs[0], self.outputs[0], axis)
         return [_top.bind(y.size // self.op.k, x, y, work=16 * x.size)]

@@ -53,11 +53,18 @@ def arg_max(start: int, stop: int, x: Array, y: Array) -> None:
         y[row] = best
 
 
+@helper
+def class_of(labels: Any, row: int, classes: int) -> int:
+    """Padding may hold any label."""
+    label: Any = np.int64(labels[row])
+    return min(max(label, 0), classes - 1)
+
+
 @loop
 def hits(start: int, stop: int, scores: Array, labels: Array, top_k: int, right: Array) -> None:
     classes = scores.shape[1]
     for row in range(start, stop):
-        label = min(max(np.int64(labels[row]), 0), classes - 1)  # padding may hold any label
+        label = class_of(labels, row, classes)
         own, ahead = scores[row, label], vector(0, np.int32)
         own = own if own == own else np.float32(np.inf)
         for c in range(0, classes, LANES):
@@ -97,7 +104,7 @@ def cross_entropy(
                 sums += run
             statistics[row, 1] = total(sums)
         for row in range(first, min(first + together, stop)):
-            top, label = statistics[row, 0], min(max(np.int64(labels[row]), 0), classes - 1)
+            top, label = statistics[row, 0], class_of(labels, row, classes)
             gap = np.float64(top - scores[row, label])
             if smoothing:
                 gaps = vector(0, np.float64)

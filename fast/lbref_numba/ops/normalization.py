@@ -136,7 +136,8 @@ class Normalize(LoopKernel):
 
     def backward(self, buffers: Buffers) -> list[Call]:
         constants, sums = buffers.saved["constants"], buffers.scratch["sums"]
-        arrays: Any = dict(enumerate(buffers.inputs), y=buffers.outputs[0], dy=buffers.doutputs[0])
+        arrays: Any = dict(enumerate(buffers.inputs))
+        arrays |= {"y": buffers.outputs[0], "dy": buffers.doutputs[0]}
         targets, adding = gradients(buffers, 0, *self.wanted)
         return [
             self.sweep(self.derivative, arrays, constants, targets, adding, sums),

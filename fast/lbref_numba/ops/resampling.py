@@ -160,7 +160,7 @@ class Pass:
         if 2 * self.run >= LANES:
             pick, columns = by_runs, (terms_of(self.columns, self.run, self.dtype), self.run)
         else:
-            pick, columns = by_lanes, lanes_of(self.columns.kron(identity(self.run)), self.dtype)  # type: ignore[assignment]
+            pick, columns = by_lanes, lanes_of(self.columns.kron(identity(self.run)), self.dtype)
         sizes = self.tasks, self.rows.inputs * self.narrow, self.narrow, self.wide
         rows = terms_of(self.rows, self.narrow, self.dtype)
         arguments = *flat((x, y)), scratch["sums"], sizes, rows, columns, self.value, adding

@@ -74,7 +74,7 @@ def split_mlp_backward(answer: Any, rng: Rng) -> str:
     )
 
 
-def _attention(q: Array, k: Array, v: Array, reach: int) -> Array:
+def _attention(reach: int, q: Array, k: Array, v: Array) -> Array:
     """Each query sees its own key, and ``reach`` before it."""
     visible = np.tri(len(q)) - np.tri(len(q), k=-reach - 1)
     powers = visible * np.exp(q @ k.T / np.sqrt(q.shape[1]))
@@ -90,7 +90,7 @@ def window_attention(answer: Any, rng: Rng) -> str:
     ranks, reach, width = sizes(rng, 3, 2, 4)
     qkv = normal(rng, *[(ranks * (reach + 2) + 1, width)] * 3)
     outcome = run(answer, *[np.array_split(x, ranks) for x in qkv], [reach] * ranks, collectives=False)
-    return outcome.expect(np.array_split(_attention(*qkv, reach), ranks)).within(bytes=16 * reach * width)
+    return outcome.expect(np.array_split(_attention(reach, *qkv), ranks)).within(bytes=16 * reach * width)
 
 
 @exercise(
@@ -101,7 +101,7 @@ def causal_ring(answer: Any, rng: Rng) -> str:
     ranks, block, width = sizes(rng, 3, 3, 5)
     qkv = normal(rng, *[(ranks * block, width)] * 3)
     outcome = run(answer, *[np.split(x, ranks) for x in qkv], collectives=False)
-    outcome.expect(np.split(_attention(*qkv, ranks * block), ranks))
+    outcome.expect(np.split(_attention(ranks * block, *qkv), ranks))
     return outcome.within(bytes=16 * block * width * (ranks - 1))
 
 

@@ -160,7 +160,7 @@ def _tile(node: Any, x: Array, repeats: Array) -> Array:
 def _range(node: Any, start: Any, limit: Any, delta: Any) -> Array:
     require(numbers(delta, start, limit), "its step is 0")
     bounded([(float(limit) - float(start)) / float(delta)])
-    return np.arange(start, limit, delta, start.dtype)
+    return np.arange(start, limit, delta, dtype=start.dtype)
 
 
 def _trilu(node: Any, x: Array, k: Any = None) -> Array:

@@ -95,7 +95,7 @@ class _Reader(Topology):
         #: For each weights object in use. Those that a layer makes for itself go by its name and their keys.
         self.held: dict[Any, weights.Held] = {}
         self.size, self.finished = 0, set[int]()
-        self.readers = READERS | {
+        self.readers: dict[str, Any] = READERS | {
             "input": self._input,
             "slice": self._slice,
             "rowwise_weights_norms": self._norms,

@@ -56,7 +56,7 @@ OPTIMIZER = {
     "rmsprop": fields("double", "learn_rate decay_rate eps"),
     **fields({}, "no_optimizer hypergradient_adam"),
 }
-_RATES = {
+_RATES: dict[str, Any] = {
     "step": {"step": "int64", "amt": "double"},
     "set": {"step": "int64", "val": "double"},
     "drop_fixed": {"drop_epoch": ["int64"], "amt": "double"},

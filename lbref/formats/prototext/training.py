@@ -161,7 +161,7 @@ class Trainer:
     def _copies(self, p: Any) -> dict[str, str]:
         sources, destinations = (self._layers(x.split()) for x in (p.source_layers, p.destination_layers))
         require(len(sources) == len(destinations), "it needs one source layer for each destination")
-        copies, keys = {}, self.network.keys
+        copies, keys = dict[str, str](), self.network.keys
         for source, destination in (pair for pair in zip(sources, destinations) if pair[1]):
             supported(source, f"the source of {destination.name} is no part of the outputs or the objective")
             theirs, own = ([w.shape for w in x.weights.values()] for x in (source, destination))
@@ -175,7 +175,7 @@ class Trainer:
         """What to freeze for these layers. In LBANN, a frozen batch norm goes on measuring its batches."""
         found = [layer for layer in self._layers(names) if layer is not None]
         weights = self.network.held(layer.name for layer in found).intersection(self.network.trainable())
-        return weights | {layer.name for layer in found if isinstance(layer, IdentityZero)}
+        return weights | {self.network.name(layer) for layer in found if isinstance(layer, IdentityZero)}
 
 
 def _rule(p: Any) -> dict[str, Any]:
@@ -191,9 +191,8 @@ def write_optimizer(proto: Any, optimizer: Any, network: Network, objects: Mappi
     owners = dict.fromkeys(network.weights, groups.others)
     for selectors, member in reversed(list(groups.groups.items())):
         owners |= dict.fromkeys(select(network, as_selectors(selectors)), member)
-    messages = {member: _message(_plain(member)) for member in groups.members()} | {
-        None: {"no_optimizer": {}}
-    }
+    messages: dict[Any, Any] = {member: _message(_plain(member)) for member in groups.members()}
+    messages[None] = {"no_optimizer": {}}
     proto.MergeFrom(type(proto)(optimizer=messages[groups.others]))
     moved = defaultdict(list)
     for weights in (x for x in proto.model.weights if x.name in objects):

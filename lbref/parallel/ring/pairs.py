@@ -36,7 +36,8 @@ class Pair:
         own, scratch = carve(self.forward_needs, memory)
         more = own.pop("y")
         calls = self.kernel.forward(Buffers(self.kernel.backend, inputs, [more], own, scratch, {}))
-        return [*calls, partial(merge, y, *statistics, more, *[own[name] for name in STATISTICS])]
+        arrays = y, *statistics, more, *[own[name] for name in STATISTICS]
+        return [*calls, partial(merge, *arrays)]
 
     def backward(
         self, inputs: Sequence[Any], y: Array, statistics: Sequence[Array], dy: Array, memory: Array

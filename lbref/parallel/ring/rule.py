@@ -59,7 +59,7 @@ def attention(own: Rewriter, op: ops.Attention) -> Sequence[Tensor]:
     rings: dict[Any, list[int]] = {}
     for rank in sorted(ranges, key=lambda rank: ranges[rank]["t"]):
         rings.setdefault((ranges[rank].get("n"), ranges[rank].get("h")), []).append(rank)
-    queries, keys = {}, {}
+    queries, keys = dict[Any, Any](), dict[Any, Any]()
     for ring in rings.values():
         steps = [ranges[rank]["t"] for rank in ring]
         others = [block(axes.sizes["s"], len(ring), i) for i in range(len(ring))]

@@ -148,6 +148,6 @@ def _specs(network: Network, placement: Placement, backend_of: Callable[[Any], B
         shape = placement.weight_shape(key, network.weights[key].shape)
         weight, backend = layer.sketch.weights[own], backend_of(network.backend_of(key))
         reader = next((node for node in layer.sketch.nodes if weight in node.inputs), None)
-        order = reader and backend.weight_order(reader.op, reader.inputs.index(weight), shape)
+        order = backend.weight_order(reader.op, reader.inputs.index(weight), shape) if reader else None
         specs[key] = placement.stored(key, Spec(shape, network.dtype_of(layer), order))
     return specs

@@ -68,7 +68,7 @@ CASES: list[Case] = []
 
 for op in TABLE:
     domain = DOMAINS.get(type(op), (normal,) * len(padded_inputs(op, ())))
-    shapes = {name: [shape] * len(domain) for name, shape in SHAPES.items()}
+    shapes: dict[str, Any] = {name: [shape] * len(domain) for name, shape in SHAPES.items()}
     shapes |= BROADCASTS if len(domain) == 2 else {}
     for name, own in shapes.items():
         if name in ("vector", "both broadcast") or isinstance(op, (*COMMON, ops.Add)):

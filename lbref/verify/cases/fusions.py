@@ -66,7 +66,7 @@ for name, x in {"channels last": (3, 20, 3, 3), "planes": (2, 3, 7, 6)}.items():
 EXPAND, PROJECT = (weight(40, 6, 1, 1), (40,)), (weight(6, 40, 1, 1), (6,))
 SPREAD, STATISTICS = (weight(40, 1, 3, 3), (40,)), ((40,), positive(40), (40,), (40,))
 POINTWISE, SLIDING = Convolution(), Convolution(padding=1, groups=40)
-for chain, *given in [
+BLOCKS: list[Any] = [
     (
         Chain.of(POINTWISE, Normalize(), Relu(), SLIDING, Relu(), POINTWISE, Sum()),
         *((3, 6, 13, 12), *EXPAND, *STATISTICS, *SPREAD, *PROJECT, (3, 6, 13, 12)),
@@ -76,5 +76,5 @@ for chain, *given in [
         *((1, 3, 70, 131), weight(40, 3, 3, 3), None, weight(40, 1, 5, 5), (40,)),
     ),
     (Chain.of(SLIDING, HardSwish(), POINTWISE), (1, 40, 30, 61), *SPREAD, *PROJECT),
-]:
-    CASES += [Case("bands", chain, *given, training=False)]
+]
+CASES += [Case("bands", *block, training=False) for block in BLOCKS]

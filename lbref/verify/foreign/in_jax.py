@@ -83,7 +83,7 @@ class Autograd(Library):
         if not self.wide or self._as_written:
             return (results := function(*arguments)), results
         compiled, shapes = self._compiled[key]
-        return jax.tree.structure(shapes).unflatten(compiled(*jax.tree.leaves(arguments))), shapes
+        return jax.tree.unflatten(jax.tree.structure(shapes), compiled(*jax.tree.leaves(arguments))), shapes
 
     def _evaluate(self, program: Any, *arguments: Any) -> list[Any]:
         """Run a jaxpr so that whatever is computed from a float64 array stays float64."""

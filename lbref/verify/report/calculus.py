@@ -87,9 +87,8 @@ def across_entries(
             else {}
         )
         if not factors and len(line) > 3:  # a mean and a variance are two paths
-            centred = (
-                np.array([x[j] for j in line]) - x[(*index[:axis], slice(None), *index[axis + 1 :])].mean()
-            )
+            whole: Any = (*index[:axis], slice(None), *index[axis + 1 :])
+            centred = np.array([x[j] for j in line]) - x[whole].mean()
             right, wrong = (_fit([np.ones(len(line)), centred], z, tolerance) for z in (true, got))
             if right and wrong and all(right):
                 factors = {

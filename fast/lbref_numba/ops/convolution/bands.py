@@ -119,7 +119,7 @@ class Bands(Kernel):
         every = self.shape.batch * height
         shares = []
         for run, scratch in zip(blocks(every, every, parts=self.threads), buffers.scratch["bands"]):
-            memory, steps = self.workspace.split(scratch), []
+            memory, steps = self.workspace.split(scratch), list[Step]()
             for n, rows in _pieces(run, height):
                 steps += self._steps(n, rows, ends, operands, memory)
             shares.append(steps)

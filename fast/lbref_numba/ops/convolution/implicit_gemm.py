@@ -108,8 +108,10 @@ class CachedProduct(Cached, Product):
     ) -> list[Call]:
         def steps(share: Sequence[Slab], memory: Array) -> Iterator[Step]:
             for slab in share:
-                own, added = (x if x is None else slab.of(x, self.period) for x in (target, addend))
-                yield from self.steps(source, slab, own, weights, bias, added, memory)
+                added = None if addend is None else slab.of(addend, self.period)
+                yield from self.steps(
+                    source, slab, slab.of(target, self.period), weights, bias, added, memory
+                )
 
         return [program([list(steps(*own)) for own in zip(self.shares(), self.padded.view(scratch))])]
 

@@ -58,7 +58,7 @@ def read_cross_entropy(p: Any, options: Options, prediction: Layer, truth: Layer
         logits(prediction) or (None, [], 0),
     )
     if scores is not None and order == [classes, *sorted(order[1:])]:
-        labels = Select((labels >= 0) * (labels < count), labels, -1)  # type: ignore[operator]
+        labels = Select((labels >= 0) * (labels < count), labels, -1)
         return layers.SoftmaxCrossEntropy(
             scores, labels, classes, ignore_index=-1, reduction="sum", **options
         )
@@ -104,14 +104,16 @@ def valid(layer: Any, labels: Layer) -> Layer | None:
     if lengths is None:
         return kept
     within = constant(np.indices(fixed(labels))[0]) < lengths
-    return kept * within if kept else within
+    return within if kept is None else kept * within
 
 
 def reduced(layer: Any, total: Layer, labels: Layer, counted: Layer | None) -> Layer:
     """From the sum over a sample's valid positions."""
     if layer.op.reduction == "sum" or not labels.dims:
         return total
-    return total / layers.Maximum(Reduction(counted), 1) if counted else total * (1 / prod(fixed(labels)))
+    if counted is None:
+        return total * (1 / prod(fixed(labels)))
+    return total / layers.Maximum(Reduction(counted), 1)
 
 
 @expansion
@@ -124,12 +126,12 @@ def write_softmax_cross_entropy(layer: Any, scores: Any, labels: Layer, _: Any) 
     first: Layer = layers.Softmax(scores, axis)
     if axis:
         first = layers.Transpose(first, (axis, *[i for i in range(len(scores.dims)) if i != axis]))
-    given = Select(counted, labels, scores.dims[axis] + 1) if counted else labels
+    given = labels if counted is None else Select(counted, labels, scores.dims[axis] + 1)
     total: Layer = Native("cross_entropy", (), first, like(given, (1, *labels.dims)), use_labels=True)
     if smoothing:
         uniform = Reduction(layers.LogSoftmax(scores, axis), "mean", axis)
         total = (1 - smoothing) * total - smoothing * Reduction(
-            Select(counted, uniform, 0.0) if counted else uniform
+            uniform if counted is None else Select(counted, uniform, 0.0)
         )
     return reduced(layer, total, labels, counted)
 
@@ -149,7 +151,7 @@ def write_accuracy(layer: Any, scores: Any, labels: Layer, _: Any) -> Layer:
     given, counted = like(labels, (*scores.dims[:axis], 1, *scores.dims[axis + 1 :])), valid(layer, labels)
     own = Reduction(Select(layers.Equal(classes, given), scores, 0.0), "sum", axis, keepdims=True)
     right = Reduction(Select(classes < given, scores >= own, scores > own), "sum", axis) < k
-    return reduced(layer, Reduction(right * counted if counted else right), labels, counted)
+    return reduced(layer, Reduction(right if counted is None else right * counted), labels, counted)
 
 
 @expansion

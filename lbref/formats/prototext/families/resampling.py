@@ -51,7 +51,7 @@ def write_resize(layer: Any, x: Layer, _: Layer | None) -> Layer:
     plain = (layer.mode, layer.coordinates, layer.rounding) == ("nearest", "asymmetric", "floor")
     if not (plain and len(factors) == len(x.dims) - 1 > 0 and all(map(float.is_integer, factors))):
         return resampled(layer)
-    own = {"upsample_mode": "nearest", "num_dims": len(factors), "has_vectors": True}
+    own: Any = {"upsample_mode": "nearest", "num_dims": len(factors), "has_vectors": True}
     return Native("upsample", layer.dims, x, scale_factors=list(map(int, factors)), **own)
 
 
