@@ -64,7 +64,7 @@ class Adopted(Op):
 
 def padded_inputs(op: Op, inputs: Sequence[Any]) -> tuple[Any, ...]:
     """``inputs``, with None for the optional ones that were left off the end."""
-    arguments = arguments_of(type(getattr(op, "inner", op)).forward)  # a wrapper takes what its op does
+    arguments = arguments_of(type(op).forward)
     optional, missing = arguments.defaults or (), len(arguments.args[1:]) - len(inputs)
     return (*inputs, *[None] * missing) if all(value is None for value in optional) else tuple(inputs)
 

@@ -37,7 +37,7 @@ CASES = [
     mixed(Case("image", FullyConnected(), (5, 3, 2, 4), weight(7, 24), (7,))),
     mixed(Case("sequence", ChannelwiseFullyConnected(), (3, 4, 33), weight(18, 33), (18,))),
     mixed(Case("heads", MatMul(), (2, 3, 7, 4), (2, 3, 4, 19))),
-    mixed(Case("causal", Attention(2, causal=True), *[(2, 7, 12)] * 3)),
+    mixed(Case("causal", Attention(2, causal=True), *[(2, 7, 12)] * 3, None, None, None)),
     mixed(stack("projection", LSTM(cell_clip=0.8), (2, 4, 3), 5, projection=2)),
     mixed(stack("reset first", GRU(linear_before_reset=False), (2, 4, 3), 5)),
     *[mixed(stack("lengths", op, (3, 5, 19), 21, lengths=[2, 5, 0])) for op in (RNN(), GRU(), LSTM())],
