@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lbref as lb
-from tests.conftest import available
+from tests.conftest import available, optional
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,6 +24,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("book/*.md"))) 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     available("onednn")
+    for library in re.findall(r"(?m)^import (torch|jax)$", code(page)):
+        optional(library)
     script = tmp_path / "page.py"
     script.write_text(code(page), encoding="utf-8")
     result = subprocess.run(

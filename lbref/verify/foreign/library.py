@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it lets NumPy hold bfloat16)
 import numpy as np
 
 from ...ops import Array, Shape

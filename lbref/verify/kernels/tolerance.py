@@ -86,8 +86,8 @@ def rounded(x: Any, dtype: str) -> Any:
     """x with the values that it would have in ``dtype``. Half precision is held in float32."""
     if x is None or dtype not in EPS:
         return x
-    import ml_dtypes  # noqa: F401 (it lets NumPy hold bfloat16)
-
+    if dtype == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it lets NumPy hold bfloat16)
     return np.asarray(x, dtype).astype(np.float32 if dtype in HALVES else dtype, copy=False)
 
 
