@@ -15,7 +15,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 
 import lbref as lb
 
@@ -52,6 +51,8 @@ def _in_torch(function: str, *arguments: Any, **options: Any) -> Any:
 
 
 def cache_folder() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("LBREF_CACHE") or platformdirs.user_cache_path("lbref"), "networks")
 
 

@@ -55,7 +55,8 @@ def test_verify(lbref, tmp_path):
 
 def test_bench(lbref, tmp_path):
     """PyTorch has no stand-in, so it gets as far as asking for a GPU."""
-    lbref(f"bench cnn/lenet5 --backend cudnn --vs torch --seconds 0.01 --json {tmp_path}/times.json")
+    done = lbref(f"bench cnn/lenet5 --backend cudnn --vs torch --seconds 0.01 --json {tmp_path}/times.json")
+    assert (tmp_path / "times.json").exists(), done.stdout + done.stderr
     rows = json.loads((tmp_path / "times.json").read_text())["rows"]
     failures = {peer: why for row in rows for peer, why in row["failures"].items()}
     assert all(row["ours"] for row in rows) and {"torch", "torch CUDA graph"} <= set(failures)
