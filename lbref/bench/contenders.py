@@ -72,6 +72,8 @@ def require_exact_replays(workload: Workload, model: Any) -> None:
 
 def first_update(step: Step, weights: Callable[[], Mapping[str, Array]], keys: Any) -> Entry:
     """The evidence of a training step: its loss, and an even sample of how it moved each trainable weight."""
+    first = weights()  # an imported network has other names and another order, but the same values
+    keys = sorted(keys, key=lambda key: (first[key].size, first[key].max(), first[key].min()))
 
     def sample() -> Array:
         now = weights()

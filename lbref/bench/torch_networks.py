@@ -50,6 +50,8 @@ def build(name: str) -> Any:
     for part in module.modules():
         if isinstance(part, nn.Dropout | ops.StochasticDepth):
             part.p = 0.0
+        if isinstance(part, nn.BatchNorm2d):  # centred on the kink, a deep network amplifies rounding to 2%
+            part.bias.data += 1
     if any(isinstance(part, nn.BatchNorm2d) for part in module.modules()):
         # With the initial running statistics, activations would shrink to subnormal numbers.
         torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], module)
