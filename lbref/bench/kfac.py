@@ -5,6 +5,7 @@ Run it with ``python -m lbref.bench.kfac``.
 
 import itertools
 import time
+import timeit
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,6 +58,12 @@ def tune(net: zoo.Blueprint, data: Data, candidates: Sequence[SGD]) -> SGD:
     return best
 
 
+def milliseconds(net: zoo.Blueprint, data: Data, optimizer: Optimizer) -> float:
+    """The mean over a run's first steps. Another run has compiled the kernels."""
+    model, batch = net.model(), {name: x[:BATCH_SIZE] for name, x in data.items()}
+    return 1e3 * timeit.timeit(lambda: model.train_step(batch, optimizer), number=MOST_STEPS) / MOST_STEPS
+
+
 def measure() -> Table:
     data, _ = zoo.digits()
     rows = []
@@ -65,11 +72,11 @@ def measure() -> Table:
         labels = f"SGD({sgd.learn_rate}, {sgd.momentum})", "KFAC(SGD(0.05, 0.9))"
         for label, optimizer in zip(labels, [sgd, KFAC(SGD(0.05, 0.9))]):
             steps, seconds = zip(*[trial(net, data, optimizer, seed) for seed in SEEDS])
-            rows.append(
-                (name, label, " ".join(map(str, steps)), float(np.mean(steps)), float(np.median(seconds)))
-            )
+            means = float(np.mean(steps)), float(np.median(seconds)), milliseconds(net, data, optimizer)
+            rows.append((name, label, " ".join(map(str, steps)), *means))
     caption = f"To a training loss of {TARGET_LOSS}, in batches of {BATCH_SIZE}."
-    return Table(("network", "optimizer", "steps by seed", "mean steps", "median seconds"), rows, caption)
+    header = "network", "optimizer", "steps by seed", "mean steps", "median seconds", "ms a step"
+    return Table(header, rows, f"{caption} The last column is over {MOST_STEPS} steps.")
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ since each e holds the 1 / N of the objective. Then (G (x) A)^-1 dW = G^-1 dW A^
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from ...ops import Array
 from ...parallel import Communicator
@@ -67,11 +67,14 @@ def damped_inverses(factors: Factors, damping: float) -> Factors:
 
 def _inverse(factor: Array, shift: float) -> Array:
     damped = factor + shift * np.eye(factor.shape[-1])
-    with suppress(np.linalg.LinAlgError):
-        pivots = np.einsum("gii->gi", np.linalg.cholesky(damped)) ** 2
-        if (pivots > SMALLEST_PIVOT * np.einsum("gii->gi", damped)).all():
-            return np.linalg.inv(damped)
-    return np.full_like(factor, np.nan)
+    for group in damped:
+        root, failed = lapack.dpotrf(group, lower=True)  # Cholesky's: group = root @ root.T
+        if failed or not (root.diagonal() ** 2 > SMALLEST_PIVOT * group.diagonal()).all():
+            return np.full_like(factor, np.nan)
+        lower = lapack.dpotri(root, lower=True, overwrite_c=True)[0]
+        group[...] = lower + lower.T
+        np.fill_diagonal(group, lower.diagonal())
+    return damped
 
 
 def owners(factors: Mapping[Keys, Factors], ranks: int) -> dict[Keys, int]:
@@ -105,7 +108,8 @@ def shared_inverses(
 def precondition(inverses: Factors, gradients: list[Array]) -> list[Array]:
     """G^-1 [dW | db] A^-1, cut into the shapes of the gradients again."""
     parts = [gradient.reshape(len(gradient), -1) for gradient in gradients]
-    matrix = np.hstack(parts)
+    matrix = np.concatenate(parts, axis=1)
     result = inverses.G @ matrix.reshape(*inverses.G.shape[:2], -1) @ inverses.A
-    pieces = np.hsplit(result.reshape(matrix.shape), [parts[0].shape[1]])
+    result, columns = result.reshape(matrix.shape), parts[0].shape[1]
+    pieces = result[:, :columns], result[:, columns:]
     return [piece.reshape(gradient.shape) for piece, gradient in zip(pieces, gradients)]

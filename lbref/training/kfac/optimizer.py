@@ -31,7 +31,8 @@ class KFAC(Optimizer):
 
     damping: added to F's diagonal. The larger it is, the closer a step's direction is to the gradient's.
     kronecker_decay: how much of the running factors a new measurement leaves.
-    factor_interval, inverse_interval: the steps between measurements, and between inversions.
+    factor_interval, inverse_interval: the steps between measurements, and between inversions. By default
+        they grow from 2 and 4 to 16 and 32, since the factors change fastest at the start.
     kl_clip: the most that d^T F d may be for the move d that one gradient causes. None lifts the bound.
     disable_layers: the names of layers that keep their plain gradients.
     max_factor_size: so do matrices with more rows or columns than this, after a warning.
@@ -41,8 +42,8 @@ class KFAC(Optimizer):
     _: KW_ONLY
     damping: float = 5e-4
     kronecker_decay: float = 0.99
-    factor_interval: int = 2
-    inverse_interval: int = 4
+    factor_interval: int | None = None
+    inverse_interval: int | None = None
     kl_clip: float | None = 0.02
     disable_layers: Collection[str] = ()
     max_factor_size: int = 5000
@@ -52,13 +53,16 @@ class KFAC(Optimizer):
             raise TypeError(f"K-FAC wraps an optimizer such as lb.SGD(0.05), got {self.optimizer!r}")
         require_between("damping", self.damping)
         require_between("kronecker_decay", self.kronecker_decay, below=1)
-        for name in ("factor_interval", "inverse_interval", "max_factor_size"):
-            require_count(name, getattr(self, name))
+        require_count("max_factor_size", self.max_factor_size)
+        for name in ("factor_interval", "inverse_interval"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         require(self.kl_clip is None or self.kl_clip > 0, f"kl_clip must be above 0, got {self.kl_clip}")
         self.disable_layers = _names(self.disable_layers)
 
     def amend(self, engine: Engine, request: Request) -> Request:
-        taps = () if self._curvature(engine).steps % self.factor_interval else TAPS
+        steps = self._curvature(engine).steps
+        taps = () if steps % (self.factor_interval or 2 * _stretch(steps)) else TAPS
         return self.optimizer.amend(engine, request._replace(taps=taps))
 
     def moments(self) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ class KFAC(Optimizer):
         with blas_threads(engine.backend, largest):
             if execution.schedule.request.taps:
                 known = self._measure(known, engine, keys, execution)
-            if known.steps % self.inverse_interval == 0:
+            if known.steps % (self.inverse_interval or 4 * _stretch(known.steps)) == 0:
                 known = self._invert(known, engine)
             self._precondition(known, engine, keys)
         norm = gradient_norm(engine, keys) if self.optimizer.clip_norm else norm
@@ -101,14 +105,15 @@ class KFAC(Optimizer):
         if not known.steps and not engine.placement.rank:
             warn_of_plain_gradients(network, wanted, blocks, self.max_factor_size)
         samples = next((x.shape[0] for x in whole.inputs.values()), 1)
+        count = 1 if self.factor_interval else _stretch(known.steps)  # it stands for those that were left out
         # At first this gives the plain mean of all measurements, so that the very first does not linger.
-        decay = min(self.kronecker_decay, known.measured / (known.measured + 1))
+        decay = min(self.kronecker_decay**count, known.measured / (known.measured + count))
         factors = {}
         for block, new in batch_factors(tapped_uses(run, blocks), samples, _comm(engine)).items():
             _require_finite(new, f"{block[0]}: its inputs or error signals are not finite")
             old = known.factors.get(block, new)
             factors[block] = Factors(*[decay * before + (1 - decay) * now for before, now in zip(old, new)])
-        return replace(known, measured=known.measured + 1, factors=factors)
+        return replace(known, measured=known.measured + count, factors=factors)
 
     def _invert(self, known: Curvature, engine: Engine) -> Curvature:
         inverses = {}
@@ -157,6 +162,11 @@ class KFAC(Optimizer):
         known = Curvature.from_arrays(state, model.network)
         self.optimizer.load_state(model, {key: x for key, x in state.items() if not key.startswith("kfac/")})
         model.engine.state.optimizers.set(self, known)
+
+
+def _stretch(steps: int) -> int:
+    """The default intervals double at steps 16, 32 and 64."""
+    return min(1 << (steps // 16).bit_length(), 8)
 
 
 def _names(given: Collection[str]) -> tuple[str, ...]:

@@ -69,6 +69,20 @@ def test_factors_are_running_averages_and_both_intervals_are_kept():
     assert list(np.flatnonzero(np.diff(inverses)) + 1) == [3, 6]
 
 
+def test_the_default_intervals_grow_and_a_measurement_counts_for_those_left_out():
+    net = zoo.classifier(lb.FullyConnected(lb.Input((1,), name="image"), 2, has_bias=False, name="scores"))
+    model, kfac, seen = net.model(backend="reference", dtype="float64"), lb.KFAC(lb.SGD(0.01)), []
+    for step in range(130):
+        model.train_step({"image": [[(1 + step) ** 0.5]], "label": [step % 2]}, kfac)
+        state = kfac.state(model)
+        seen.append([state[f'kfac/{kind}/A/["scores.matrix"]'].item() for kind in ("factors", "inverses")])
+    measured, inverted = (list(np.flatnonzero(np.diff(own)) + 1) for own in np.transpose(seen))
+    assert measured == [*range(2, 16, 2), *range(16, 32, 4), *range(32, 64, 8), *range(64, 130, 16)]
+    assert inverted == [4, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+    steps = np.array([0, *measured])
+    assert seen[-1][0] == pytest.approx(np.average(1 + steps, weights=np.diff(steps, append=144)))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-4), ("bfloat16", 0.05)])
 def test_every_backend_trains_alike(backend, precision, tolerance):
     expected, _ = train([16] * 5)
