@@ -124,6 +124,16 @@ def growth(small: Workload, large: Workload, track: Track, name: str) -> list[Ro
     )
 
 
+def less_memory(workload: Workload, slowdown: float, track: Track, name: str, **options: Any) -> list[Row]:
+    """The time and the planned memory of a step under ``Model``'s ``options``, against those without."""
+    backend, net = track.settings.backend, workload.build()
+    plain = partial(contenders.lbref, workload, backend)
+    times = track.race(name, {OURS: partial(plain, **options), "plain": plain})
+    less, whole = (net.model(backend=backend, **own).memory_plan(workload.batch()) for own in (options, {}))
+    memory = Row(name, "MB", less.peak / 1e6, {"plain": whole.peak / 1e6}, what="the memory plan")
+    return times.split({"plain": 1 / slowdown}) + memory.split({"plain": 2.5})
+
+
 def peak_memory(workload: Workload, track: Track, name: str) -> list[Row]:
     """The most memory that a new process held, imports included, in three steps."""
     settings, row = replace(track.settings, compile=False), Row(name, "MB", what="a process's peak")

@@ -156,7 +156,10 @@ for name, build, batch in ("resnet18", zoo.resnet18, 32), ("gru", partial(tagger
 workload = Workload(partial(tagger, "LSTM", 50, 512), 64, "predict", {"float32": 2}, "int8", compiles=False)
 MEASURES["int8/lstm"] = partial(measures.reduced, workload, ("avx_vnni", "avx512_vnni"))
 
+deep_gpt = Workload(partial(zoo.gpt, depth=16), 16, adamw=True)
 MEASURES |= {
+    "memory/micro-batches": partial(measures.less_memory, deep_gpt, 1.1, micro_batches=4),
+    "memory/recompute": partial(measures.less_memory, deep_gpt, 1.4, recompute=True),
     "memory/resnet18": partial(measures.peak_memory, resnet),
     "memory/gpt-long": partial(measures.peak_memory, long_gpt),
     "fit/lenet5": partial(measures.fit_overhead, lenet, 100),
@@ -171,15 +174,14 @@ for name, small, large in [
 ]:
     MEASURES[f"growth/{name}"] = partial(measures.growth, small, large)
 
-FIRST_STEP = (
-    "import lbref as lb; net = lb.zoo.resnet18(); "
-    "net.model(backend=BACKEND).train_step(net.random_batch(32), lb.SGD(0.01, momentum=0.9))"
-)
-MEASURES |= {
-    "start/import": partial(measures.start_up, "import lbref", 0.3),
-    "start/resnet18-warm": partial(measures.start_up, FIRST_STEP, 3),
-    "start/resnet18-cold": partial(measures.start_up, FIRST_STEP, 20, cold=True),
-}
+MEASURES["start/import"] = partial(measures.start_up, "import lbref", 0.3)
+for name, budget in ("resnet18", 20), ("gpt", 25), ("vae", 25):
+    program = (
+        f"import lbref as lb; net = lb.zoo.{name}(); "
+        "net.model(backend=BACKEND).train_step(net.random_batch(32), lb.SGD(0.01, momentum=0.9))"
+    )
+    MEASURES[f"start/{name}-warm"] = partial(measures.start_up, program, 3)
+    MEASURES[f"start/{name}-cold"] = partial(measures.start_up, program, budget, cold=True)
 
 for name, build, batch in ("cnn", zoo.lenet5, 64), ("gru", partial(tagger, "GRU", 100, 128), 1):
     MEASURES[f"shared/{name}"] = partial(shared_machine, Workload(build, batch, targets={"torch": 10}))
