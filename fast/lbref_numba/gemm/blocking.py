@@ -16,7 +16,7 @@ from lbref.ops import Array
 from ..jit import LANES
 from ..jit.loop import loop
 from ..jit.unrolled import Step, program
-from ..jit.vectors import load, store
+from ..jit.vectors import load, put
 from ..memory import LINE, Workspace, scatter_tables
 from .macrokernel import Activation, Epilogue, lines_for, macrokernel
 from .microkernel import MR, NR, tallest, tile_width
@@ -97,6 +97,9 @@ class Gemm:
         self, c: Array, a: Array, b: Array, bias: Any, addend: Any, activation: Activation, scratch: Array
     ) -> list[Call]:
         partial, *panels = self.workspace.split(scratch)
+        # Where partial products are summed, that pass adds to C at no cost, since it fetches C anyway.
+        adding = bool(partial.size) and addend is c
+        addend = None if adding else addend
         (c_rows, _), (a_rows, a_columns) = (scatter_tables(array, c.ndim - 1) for array in (c, a))
 
         def a_block(i: range, k: range) -> Scattered:
@@ -126,7 +129,9 @@ class Gemm:
                 )
 
         calls = [program([list(steps(*own)) for own in zip(self.shares, *panels)])]
-        return calls + add_rows(c.reshape(-1), partial.reshape(len(partial), -1)) if partial.size else calls
+        if partial.size:
+            calls += add_rows(c.reshape(-1), partial.reshape(len(partial), -1), adding)
+        return calls
 
     def _pack_a(
         self, panels: Array, top: int, a: Array, rows: Array, columns: Array
@@ -183,16 +188,16 @@ def _cut(run: range) -> slice:
     return slice(run.start, run.stop)
 
 
-def add_rows(total: Array, rows: Array) -> list[Call]:
+def add_rows(total: Array, rows: Array, adding: bool = False) -> list[Call]:
     """The calls for ``total = rows.sum(axis=0)``, which add up a product whose depth was split."""
-    return [_add_rows.bind(-(-len(total) // LANES), total, rows, work=rows.size)]
+    return [_add_rows.bind(-(-len(total) // LANES), total, rows, adding, work=rows.size)]
 
 
 @loop
-def _add_rows(start: int, stop: int, total: Array, rows: Array) -> None:
+def _add_rows(start: int, stop: int, total: Array, rows: Array, adding: bool) -> None:
     for c in range(start * LANES, stop * LANES, LANES):
         left = len(total) - c
         value = load(rows, (0, c), left)
         for row in range(1, len(rows)):
             value += load(rows, (row, c), left)
-        store(total, c, value, left)
+        put(total, c, value, left, adding)
