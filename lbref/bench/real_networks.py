@@ -15,7 +15,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-
 import lbref as lb
 
 from ..zoo import Blueprint

@@ -4,6 +4,7 @@ Each op is cut along the batch axis that it declares, just as it would be betwee
 whole batch's masks, and the objective keeps its 1 / N however unequal the runs are.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ...layers.graph import blame
 from ...ops.base import Range, require
 from ...ops.boxes import block
 from ...ops.normalization import bessel, count_per_channel
+from .steps import FORWARD, GRADIENT, Compute, Slot, Step
 from .trial import require_true_axes
 
 
@@ -105,3 +107,25 @@ def _from_values(op: ops.Op, count: int) -> ops.Op:
     if isinstance(op, ops.RunningAverage) and count == 1:
         return replace(op, decay=1.0)
     return replace(op, correction=bessel(count)) if getattr(op, "correction", 1) != 1 else op  # type: ignore[type-var]
+
+
+def from_zero(sums: Sequence[Slot], steps: Sequence[Step]) -> list[Step]:
+    """Start ``sums`` at zero. Where a kernel is the first to add to a whole one, it overwrites instead."""
+    unbegun, touched, result = {slot.place or slot: slot for slot in sums}, set[str](), []
+    for step in steps:
+        if isinstance(step, Compute) and not step.task.kernel.communicates:  # its wait may be what writes
+            first = {
+                i: step.dinputs[i]
+                for i in step.accumulate
+                if (place := step.dinputs[i].place) and place in unbegun
+                if touched.isdisjoint(place.keys) and not step.task.input_views[i]
+            }
+            if first:
+                reads = [slot for slot in step.reads if slot not in first.values()]
+                step = replace(step, reads=reads, accumulate=set(step.accumulate) - first.keys())
+            for slot in first.values():
+                del unbegun[slot.place]
+        places = [slot.place for slot in (*step.reads, *step.writes) if slot.role == GRADIENT]
+        touched.update(key for place in places if place for key in place.keys)
+        result.append(step)
+    return [Step(FORWARD, "", "fill", [], [slot]) for slot in unbegun.values()] + result

@@ -18,7 +18,7 @@ from .epilogue import buckets, flat, hoisted, with_gradients, within_whole
 from .formulas import broadcast_late, largest_first
 from .kernels import choose_kernels
 from .memory import MemoryPlan
-from .micro_batches import MicroBatch, micro_batches
+from .micro_batches import MicroBatch, from_zero, micro_batches
 from .moments import share_moments
 from .placement import Placement
 from .pooling import pool_first
@@ -212,14 +212,14 @@ def _compile_part(target: Target, request: Request, graph: Graph, room: float, a
 
 
 def _accumulated(target: Target, passes: Sequence[Passes], last: _Compiled) -> list[Step]:
-    """Several micro-batches add to gradients that start at zero, so they may run in any order."""
+    """Several micro-batches add to their gradients, so they may run in any order."""
     numbered = [
         Passes(*[[replace(step, micro_batch=i) for step in steps] for steps in own])
         for i, own in enumerate(passes)
     ]
     sums = [last.gradients[last.graph.weights[key]] for key in last.graph.gradients]
     sums += [Slot.at(Place(GRADIENT, (key,)), target.specs[key]) for key in last.graph.updates]
-    return [Step(FORWARD, "", "fill", [], [slot]) for slot in sums] + target.placement.interleave(numbered)
+    return from_zero(sums, target.placement.interleave(numbered))
 
 
 def _with_squares(graph: Graph, target: Target) -> tuple[Graph, dict[tuple[str, ...], Tensor]]:
