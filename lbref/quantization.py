@@ -44,7 +44,9 @@ def quantize(model: Model, data: Any, layers: Sequence[str | Layer] | None = Non
 def _operands(model: Model, lstm: Layer, batch: Any) -> tuple[Array, Array]:
     """An LSTM's input at the steps that are not padding, and its initial hidden state."""
     parents = lstm.operands[:3]
-    arrays = model.predict(batch, outputs=list(dict.fromkeys(filter(None, parents))))
-    x, hidden, lengths = (p and np.moveaxis(arrays[model.network.name(p)], p.batch_axis, 0) for p in parents)
+    names = {p: model.network.name(p) for p in parents if p is not None}
+    arrays = model.predict(batch, outputs=list(names))
+    found: Any = {p: np.moveaxis(arrays[name], p.batch_axis, 0) for p, name in names.items()}
+    x, hidden, lengths = map(found.get, parents)
     valid = np.arange(x.shape[1]) < (np.full(len(x), x.shape[1]) if lengths is None else lengths)[:, None]
     return x[valid], np.zeros(0) if hidden is None else hidden

@@ -196,6 +196,15 @@ def test_unpooling_and_row_norms_find_their_partners(read):
     assert (results["back"].tolist(), results["norms"].tolist()) == ([[[0, 2, 5, 0]]], [[5, 0]])
 
 
+def test_a_comparison_can_be_a_hint(read):
+    text = after_input(
+        layer("mask", "x", OPERATOR.format("LessConstant", "constant: 2")),
+        layer("tiled", "x", 'hint_layer: "mask" tessellate {}'),
+        layer("y", "tiled", 'hint_layer: "mask" reshape {}'),
+    )
+    assert read(text, {"x": (3,)}).predict([[1, 2, 3]])["y"].tolist() == [[1, 2, 3]]
+
+
 def test_an_embedding_floors_computed_indices_and_gives_zeros_for_the_rest(read):
     text = after_input(
         'weights { name: "e" initializer { value_initializer { values: [1, 2, 3] } } }',

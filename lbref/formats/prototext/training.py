@@ -162,7 +162,7 @@ class Trainer:
         sources, destinations = (self._layers(x.split()) for x in (p.source_layers, p.destination_layers))
         require(len(sources) == len(destinations), "it needs one source layer for each destination")
         copies, keys = dict[str, str](), self.network.keys
-        for source, destination in (pair for pair in zip(sources, destinations) if pair[1]):
+        for source, destination in (pair for pair in zip(sources, destinations) if pair[1] is not None):
             supported(source, f"the source of {destination.name} is no part of the outputs or the objective")
             theirs, own = ([w.shape for w in x.weights.values()] for x in (source, destination))
             require(own == theirs, f"{destination.name} has weights of shapes {own}, its source {theirs}")

@@ -35,7 +35,7 @@ def as_attention(p: Layer, v: Layer) -> Layer | None:
     fits = {x.dims[:-2] for x in (q, k, v)} == {heads} and min(len(x.dims) for x in (q, k, v)) > 1
     if not fits or None in (*heads, q.dims[-1], v.dims[-1]):
         return None
-    if bias:
+    if bias is not None:
         if prod(bias.dims[:-2]) not in (1, prod(heads)):  # as with Swin's windows: it would have to be copied
             return None
         bias = reshape(bias, (prod(bias.dims[:-2]), *bias.dims[-2:])) if len(bias.dims) > 3 else bias

@@ -84,7 +84,7 @@ def broadcast(x: Any, layer: Layer) -> Layer:
     hint = next(
         (parent for parent in layer.parents if parent.dims == layer.dims and None in parent.dims), None
     )
-    dims = None if hint else fixed(layer)
+    dims = fixed(layer) if hint is None else None
     if isinstance(x, layers.Constant):
         return Native("constant", layer.dims, hint=hint, value=x.value, num_neurons=dims)
     x = like(x, (1,) * (len(layer.dims) - len(x.dims)) + x.dims)

@@ -60,7 +60,7 @@ def write_random(out: Out, layer: Any, hint: str | None) -> str | Layer:
     own = {name: value for name, value in layer.settings().items() if name != "dims"}
     if isinstance(layer, layers.Bernoulli) and not own.pop("training_only"):
         return layers.Uniform(0, 1, layer.fixed, layer.operands[0]) < layer.prob
-    size = {"hint_layer": hint} if hint else {"neuron_dims": layer.dims or [1]}
+    size = {"neuron_dims": layer.dims or [1]} if hint is None else {"hint_layer": hint}
     if not isinstance(layer, layers.Bernoulli) and not any(
         own[name] for name in own.keys() - {"training_only"}
     ):

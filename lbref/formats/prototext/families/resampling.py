@@ -11,7 +11,7 @@ from .indexing import resampled
 
 def read_tessellate(p: Any, options: Options, x: Layer) -> Layer:
     hint = options.pop("hint_layer", None)
-    dims = hint.dims if hint else tuple(p.dims)
+    dims = tuple(p.dims) if hint is None else hint.dims
     require(len(dims) == len(x.dims), f"dims {x.dims} cannot be repeated to dims {dims}")
     return layers.Tessellate(x, dims, hint if None in dims else None, **options)
 

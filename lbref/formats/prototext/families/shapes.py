@@ -21,14 +21,14 @@ def read_identity(p: Any, options: Options, x: Layer) -> Layer:
 
 def read_reshape(p: Any, options: Options, x: Layer) -> Layer:
     hint = options.get("hint_layer")
-    if hint and hint.dims.count(None) > 1:
+    if hint is not None and hint.dims.count(None) > 1:
         return layers.Reshape(x, like=hint)
     return layers.Reshape(x, hinted([size if size > 0 else -1 for size in p.dims], options), **options)
 
 
 def read_constant(p: Any, options: Options) -> Layer:
     hint = options.get("hint_layer")
-    if hint and None in hint.dims:
+    if hint is not None and None in hint.dims:
         return layers.Tessellate(layers.Constant(p.value, ()), like=hint)
     return layers.Constant(p.value, hinted(p.num_neurons, options), **options)
 
