@@ -95,7 +95,6 @@ for batch in 1, 8:
         partial(zoo.vit, (3, 224, 224), 16, 384, 12, 6, 1000),
         batch,
         "predict",
-        True,
         torch=1.1,
         onnxruntime=1.1,
     )

@@ -72,17 +72,18 @@ class Table(str):
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: Sequence[Any]) -> str:
-            return f"<tr>{''.join(_element(tag, _cell(value)) for value in row)}</tr>"
+            return f"<tr>{''.join(html_element(tag, _cell(value)) for value in row)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
         table = f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
         # These classes keep MathJax, in the book and in JupyterLab, away from the cells.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{_element("p", self.caption)}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{html_element("p", self.caption)}</div>'
 
 
-def _element(tag: str, text: str) -> str:
+def html_element(tag: str, text: str, style: str = "") -> str:
     wrap = "normal" if len(text) > 24 else "nowrap"  # a browser would break 1e-07 at its hyphen
-    return f'<{tag} style="text-align:left;padding:2px 0.6em;white-space:{wrap}">{html.escape(text)}</{tag}>'
+    style = f"text-align:left;padding:2px 0.6em;white-space:{wrap};{style}"
+    return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
 
 
 def _cell(value: Any) -> str:

@@ -8,7 +8,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from ...viz.style import Table as Columns
-from ...viz.style import png
+from ...viz.style import png, html_element
 
 if TYPE_CHECKING:
     from .checks import Check, Report, Table
@@ -108,7 +108,7 @@ def table_text(table: "Table") -> str:
 
 def _cell(text: str, tag: str = "td", verdict: bool = False) -> str:
     colours = VERDICT_STYLES.get(text, "") if verdict else ""
-    return f'<{tag} style="text-align:left;padding:2px 8px;{colours}">{escape(text)}</{tag}>'
+    return html_element(tag, text, colours)
 
 
 def _grid(rows: Rows) -> str:
