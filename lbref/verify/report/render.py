@@ -8,7 +8,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from ...viz.style import Table as Columns
-from ...viz.style import png, html_element
+from ...viz.style import html_element, png
 
 if TYPE_CHECKING:
     from .checks import Check, Report, Table
