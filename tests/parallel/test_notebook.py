@@ -82,10 +82,20 @@ cluster.run(fit, 1000, on_epoch=unseen, timeout=40);"""
             flag.touch()
 
     assert "/4000" in cell(code, hear=hear)
-    code = (
-        "cluster.run(lambda comm: [print('\\r', n, end='', flush=True) or time.sleep(0.2) for n in (10, 2)]);"
-    )
-    assert re.fullmatch(r"\s*10\r\s*2\s*2", cell(code))
+
+
+def test_a_carriage_return_overwrites_the_line(cell):
+    flag = cell.folder / "shown"
+    # Each text is one write, since the kernel may send two writes of one print apart.
+    code = f"""
+import os, time
+def count(comm):
+    print("\\r10", end="", flush=True)
+    while not os.path.exists("{flag}"):
+        time.sleep(0.05)
+    print("\\r2", end="", flush=True)
+cluster.run(count, timeout=40);"""
+    assert cell(code, hear=lambda content: "10" in content.get("text", "") and flag.touch()) == "10\r22"
 
 
 def test_px_is_labelled_in_rank_order_and_shares_state(cell):
