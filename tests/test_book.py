@@ -21,6 +21,7 @@ def code(page):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("book/*.md"))) if code(page)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     available("onednn")

@@ -56,6 +56,7 @@ def test_what_is_missing_or_not_finite_never_agrees(theirs):
     assert disagreement({"y": np.ones(2)}, theirs, None)
 
 
+@pytest.mark.slow
 def test_every_task_agrees_with_every_peer_and_no_process_is_left():
     optional("torch"), optional("onnxruntime")
     workloads = {

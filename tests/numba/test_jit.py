@@ -136,6 +136,7 @@ def test_a_long_compilation_reports_its_progress_ever_more_rarely(monkeypatch, c
     ]
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_leave_one_good_file(project):
     processes = [project.start(OMP_NUM_THREADS="2") for _ in range(3)]
     assert [process.communicate(timeout=120)[0] for process in processes] == ["1 1 3 3\n"] * 3
@@ -143,6 +144,7 @@ def test_processes_that_compile_at_once_leave_one_good_file(project):
     assert project.run() == ("1 1 1 1", False)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_a_changed_helper_and_another_cpu_all_compile_again(project):
     assert project.run() == ("1 1 1 1", True)
     (file,) = project.files()

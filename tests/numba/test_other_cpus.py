@@ -22,6 +22,7 @@ def run_for(cpu, features, program):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_scan_is_right_with_sixteen_lanes():
     """Naming AVX-512 selects the wide vectors. Taking it back has LLVM split each of them in two."""
     program = """
@@ -32,6 +33,7 @@ lb.verify.verify("numba", ["GRU/lengths", "LSTM/lengths", "Int8LSTM/codes out"],
     run_for("haswell", "+avx2,+fma,+avx512f,-avx512f", program)
 
 
+@pytest.mark.slow
 def test_the_products_are_right_with_four_lanes():
     """As on Arm, a tile has more rows than a vector has lanes."""
     program = """

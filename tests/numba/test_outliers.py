@@ -127,6 +127,7 @@ def test_ordinary_data_raises_no_alarm(role, size, rng, monkeypatch):
     assert alarms == [False] * len(cases) + [True]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has("avx2"), reason="it needs an x86 CPU")
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {LANES}))
 def test_the_guard_holds_with_the_vectors_of_other_cpus(lanes):

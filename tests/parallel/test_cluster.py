@@ -192,6 +192,7 @@ def deaf():
     time.sleep(600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "timeout", "expected"),
     [

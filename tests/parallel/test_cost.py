@@ -157,6 +157,7 @@ def test_the_choice_is_as_good_as_an_exhaustive_search():
     assert model.estimate(8, costs, choice, ranks=2) == choice.prediction
 
 
+@pytest.mark.slow
 def test_a_memory_limit_is_kept_or_refused():
     model, costs = cnn(16, hidden=512).model(backend="reference"), CostModel(latency=1e-2)
     free = model.choose_strategy(16, costs, ranks=4).prediction
@@ -178,6 +179,7 @@ def chosen_loss(comm, seed, size):
     return model.forward(builder.inputs).loss, serial.forward(builder.inputs).loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([2, 2, 3, 2])))
 def test_a_choice_made_on_live_ranks_can_be_run(seed, size):
     for split, serial in lb.simulate(size, chosen_loss, seed, size, timeout=120):

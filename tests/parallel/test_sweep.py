@@ -22,6 +22,7 @@ def test_simulated_ranks(seed, size):
         assert_same(got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_mpi_ranks(mpiexec, size):
     with lb.Cluster(size) as cluster:

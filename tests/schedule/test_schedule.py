@@ -138,6 +138,7 @@ def test_indices_are_followed_through_the_layers_that_move_them(backend):
         model.predict([[0, 1, -1]])
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_changing_shapes(rng, fast):
     x, label = lb.Input((None, 4), name="x"), lb.Input((), dtype=int, name="label")
     scores = lb.FullyConnected(lb.GRU(x, 8).final_hidden, 3)
