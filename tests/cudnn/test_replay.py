@@ -129,3 +129,11 @@ def test_copies_that_share_a_launch_keep_their_order(backend, seed):
     step()
     np.testing.assert_array_equal(backend.download(memory), expected)
     assert 5 < len(step.calls) < 75 and any(isinstance(call, copies.Copies) for call in step.calls)
+
+
+def test_a_copy_onto_itself_launches_nothing_but_one_from_another_view_does(backend):
+    memory = backend.empty(Spec((3, 4), np.float32))
+    backend.upload(memory, np.arange(12).reshape(3, 4))
+    assert backend.copy(memory[1:], memory[1:]) == []
+    backend.replay(backend.copy(memory[:, :1], memory[:1, :1]))()  # both start at the same address
+    assert backend.download(memory)[:, 0].tolist() == [0, 0, 0]
