@@ -197,12 +197,12 @@ def test_batch_norm_takes_in_the_sum_and_relu_after_it(backend):
 def test_a_layer_on_the_users_images_adds_no_transposes(backend, layer):
     def kernels(y, training):
         model = lb.Model(y, lb.SoftmaxCrossEntropy(lb.FullyConnected(y, 2), label), backend=backend)
-        steps = model.schedule({"x": np.ones((2, 4, 7, 7)), "label": [0, 1]}, training).steps
+        steps = model.schedule({"x": np.ones((2, 6, 7, 7)), "label": [0, 1]}, training).steps
         return [step.label for step in steps if step.layer in ("first", "second")]
 
-    first, label = layer(lb.Input((4, 7, 7), name="x"), name="first"), lb.Input((), "int64", name="label")
+    first, label = layer(lb.Input((6, 7, 7), name="x"), name="first"), lb.Input((), "int64", name="label")
     assert kernels(first, training=False) == ["numba:nchw loop"]
-    for training in True, False:
+    for training in True, False:  # a convolution of over four channels needs one transpose on any CPU
         assert kernels(lb.Convolution(first, 4, 3, name="second"), training).count("numba:reorder") == 1
 
 

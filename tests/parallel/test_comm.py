@@ -2,6 +2,7 @@
 
 import re
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -250,6 +251,20 @@ def test_a_timeout_shows_where_each_rank_was(run):
     with pytest.raises(RankError, match=r"(?s)timed out.*ranks 0, 2:.*barrier.*rank 1:.*in dawdle"):
         run(dawdle, timeout=1)
     assert run(lambda comm: comm.allreduce(1)) == [3, 3, 3]
+
+
+def test_all_ranks_are_located_before_any_is_stopped(monkeypatch):
+    """One that is stopped takes the others with it, however long it takes to read their source lines."""
+
+    def dawdle(comm):
+        while comm.rank == 0:
+            time.sleep(0.01)
+        comm.barrier()
+
+    extract = traceback.extract_stack
+    monkeypatch.setattr(traceback, "extract_stack", lambda frame: (extract(frame), time.sleep(0.1))[0])
+    with pytest.raises(RankError, match=r"(?s)rank 0:.*in dawdle.*ranks 1, 2:.*barrier"):
+        simulate(3, dawdle, timeout=1)
 
 
 def test_prints_come_once_in_rank_order(run, capsys):

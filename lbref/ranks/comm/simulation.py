@@ -56,11 +56,11 @@ def simulate(
     ]
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
-    deadline = None if timeout is None else time.monotonic() + timeout
     with _InRankOrder(sys.stdout, threads[1:]) as stdout, redirect_stdout(stdout):
         try:
             for thread in threads:
                 thread.start()
+            deadline = None if timeout is None else time.monotonic() + timeout
             with suppress(queue.Empty):
                 for _ in threads:
                     rank, result, error = ended.get(timeout=deadline and max(deadline - time.monotonic(), 0))
@@ -91,6 +91,8 @@ def _stop(threads: list[threading.Thread], ended: set[int]) -> str:
         if rank not in ended and thread.is_alive() and thread.ident in frames:
             stack = traceback.extract_stack(frames[thread.ident])
             stacks[rank] = readable(frame for frame in stack if frame.filename != threading.__file__)
+    for thread in (threads[rank] for rank in stacks):  # only now, as one that stops makes the others fail
+        if thread.is_alive() and thread.ident:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt)
             )
