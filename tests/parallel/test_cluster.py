@@ -176,6 +176,23 @@ def test_an_interrupt_shows_where_ranks_were_and_keeps_state(cluster):
     assert cluster.run(lambda comm: comm.allreduce(comm.state["kept"])) == [3, 3, 3]
 
 
+def test_an_interrupt_while_the_work_is_handed_out_stops_it_too(cluster, monkeypatch):
+    view = type(cluster.client[cluster.client.ids[0]])
+    submit = view.apply_async
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        reply = submit(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return reply
+
+    cluster.run(lambda comm: comm.state.update(kept=1))
+    monkeypatch.setattr(view, "apply_async", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cluster.run(lambda comm: time.sleep(600))
+    assert cluster.run(lambda comm: comm.allreduce(comm.state["kept"]), timeout=20) == [3, 3, 3]
+
+
 def test_attach_uses_running_engines_and_leaves_them(cluster):
     cluster.run(lambda comm: comm.state.update(mark=comm.rank))
     with Cluster.attach(cluster.client) as guest:

@@ -163,8 +163,9 @@ class Cluster:
             raise
 
     def _run(self, parcel: bytes, timeout: float | None, labelled: bool) -> list[Any]:
-        run = Run(self.client, self._engines, parcel, self._epoch, labelled)
+        run = Run(self.client, self._engines, labelled)
         try:
+            run.submit(parcel, self._epoch)
             run.wait(timeout, lambda: run.failures or run.lost or self._broken())
             timed_out = bool(run.running) and not (run.failures or run.lost or self._broken())
             if not timed_out:

@@ -9,6 +9,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from ..comm.endpoint import interrupts_deferred
 from ..comm.errors import Failure, ipython_shell
 from .engine import Outcome, run_rank
 from .launch import search_path
@@ -17,20 +18,24 @@ from .launch import search_path
 class Run:
     """The replies and the output of each rank, as they come. If `labelled`, prints name their rank too."""
 
-    def __init__(self, client: Any, engines: list[int], parcel: bytes, epoch: int, labelled: bool) -> None:
+    def __init__(self, client: Any, engines: list[int], labelled: bool) -> None:
         self.client, self.engines, self.labelled = client, engines, labelled
-        arguments = parcel, uuid.uuid4().hex, epoch, search_path(), str(Path.cwd())
-        self.replies = [client[engine].apply_async(run_rank, *arguments) for engine in engines]
+        self.replies: list[Any] = []
         self.outcomes: dict[int, Outcome] = {}
         self.lost: dict[int, str] = {}  # ranks for which ipyparallel answered with an error of its own
         self.printed: dict[tuple[int, str], str] = {}
         self.displayed = [0] * len(engines)
         self.named: set[int] = set()
 
+    def submit(self, parcel: bytes, epoch: int) -> None:
+        arguments = parcel, uuid.uuid4().hex, epoch, search_path(), str(Path.cwd())
+        with interrupts_deferred():  # all ranks get the work or none does, so that they stay in step
+            self.replies = [self.client[engine].apply_async(run_rank, *arguments) for engine in self.engines]
+
     @property
     def running(self) -> list[int]:
         return [
-            rank for rank in range(len(self.engines)) if rank not in self.outcomes and rank not in self.lost
+            rank for rank in range(len(self.replies)) if rank not in self.outcomes and rank not in self.lost
         ]
 
     @property

@@ -278,7 +278,7 @@ class Endpoint:
         self._assemble(members, (members, "assemble"), doing)
         if self.rank == first:
             self.swap({}, rest, (members, "promise"), doing)
-        with _interrupts_deferred():
+        with interrupts_deferred():
             if self.rank == first:
                 for handle in [self.post(peer, (members, "go"), None) for peer in rest]:
                     while not self.transport.done([handle]):
@@ -310,7 +310,7 @@ class Endpoint:
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
