@@ -23,6 +23,17 @@ def ip(command):
     return subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True).stdout
 
 
+def plug_in():
+    """Bring the link up, and forget the ARP requests that went unanswered while it was down."""
+    for where in "", "-n far":
+        ip(f"{where} link set wire up")
+    for where in "", "-n far":
+        while "state UP" not in ip(f"{where} link show wire"):
+            time.sleep(0.1)
+    for where in "", "-n far":
+        ip(f"{where} neighbour flush dev wire")
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     assert socket.gethostname() == "node0", "run this through .ci/clusters, which gives it a private network"
@@ -30,10 +41,8 @@ def cluster(tmp_path_factory):
     ip("link add wire type veth peer name wire netns far")
     for where, address in ("", NEAR), ("-n far", FAR):
         ip(f"{where} address add {address}/24 dev wire")
-        ip(f"{where} link set wire up")
         ip(f"{where} link set lo up")
-    while "state UP" not in ip("link show wire") or "state UP" not in ip("-n far link show wire"):
-        time.sleep(0.1)
+    plug_in()
     (ssh := tmp_path_factory.mktemp("hosts") / "ssh").write_text(SSH)
     ssh.chmod(0o700)
     launcher = f"mpiexec.hydra -launcher ssh -launcher-exec {ssh} -hosts {NEAR},{FAR} -localhost {NEAR}"
@@ -80,7 +89,7 @@ def test_a_cut_link_is_reported_and_the_cluster_recovers(cluster):
     ) as caught:
         cluster.run(cut)
     assert caught.value.ranks == (1,) and time.monotonic() - began < 60
-    ip("link set wire up")
+    plug_in()
     while left := ip("netns pids far"):
         assert time.monotonic() - began < 90, left
         time.sleep(0.2)
