@@ -1,13 +1,16 @@
 """Starting, failing and stopping real ranks."""
 
 import ctypes
+import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import IPython
 import joblib
 import numpy as np
 import psutil
@@ -191,6 +194,40 @@ def test_an_interrupt_while_the_work_is_handed_out_stops_it_too(cluster, monkeyp
     with pytest.raises(KeyboardInterrupt):
         cluster.run(lambda comm: time.sleep(600))
     assert cluster.run(lambda comm: comm.allreduce(comm.state["kept"]), timeout=20) == [3, 3, 3]
+
+
+def test_an_interrupt_keeps_a_rank_that_is_still_unpacking_its_work(cluster):
+    def slow_down(comm, notebook):
+        kernel = IPython.get_ipython().kernel
+
+        def do_apply(*request):
+            del kernel.do_apply
+            os.kill(notebook, signal.SIGINT)
+            time.sleep(0.3)
+            return kernel.do_apply(*request)
+
+        comm.state.update(kept=1)
+        if comm.rank == 2:
+            kernel.do_apply = do_apply
+
+    cluster.run(slow_down, os.getpid())
+    with pytest.raises(KeyboardInterrupt):
+        cluster.run(lambda comm: time.sleep(600))
+    assert cluster.run(lambda comm: comm.allreduce(comm.state["kept"]), timeout=20) == [3, 3, 3]
+
+
+def test_a_signal_that_comes_late_does_not_interrupt_the_next_run(cluster, monkeypatch):
+    send = cluster.client.send_signal
+
+    def send_late(*arguments, **options):
+        time.sleep(0.8)
+        return send(*arguments, **options | {"block": True})
+
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(cluster.client, "send_signal", functools.partial(pool.submit, send_late))
+        with pytest.raises(RankError, match="timed out"):
+            cluster.run(lambda comm: time.sleep(600), timeout=0.1)
+        assert cluster.run(lambda comm: time.sleep(1) or count(comm)) == [3, 3, 3]
 
 
 def test_attach_uses_running_engines_and_leaves_them(cluster):

@@ -1,7 +1,6 @@
 """Real ranks for a notebook: ipyparallel engines on MPI."""
 
 import shlex
-import signal
 import time
 import traceback
 import weakref
@@ -13,7 +12,7 @@ from ...viz.progress import progress_stream
 from ..comm.errors import RankError, blame, ipython_shell, name_cells, name_ranks, whereabouts
 from ..comm.simulation import GRACE, check_size
 from . import shipping
-from .engine import identify, run_cell
+from .engine import HALT, identify, run_cell
 from .launch import SILENCE, Launch, Settings
 from .run import Run
 
@@ -183,9 +182,9 @@ class Cluster:
         """Interrupt the ranks that still run; repeatedly, as one that had not begun ignores it."""
         try:
             for _ in range(4):
-                if run.running and not self._broken():
-                    run.signal(signal.SIGINT)
-                    run.wait(0.5, self._broken)
+                if not run.running or self._broken() or not run.signal(HALT):
+                    break
+                run.wait(0.5, self._broken)
         except KeyboardInterrupt:  # the user will not wait: `_conclude` stops what is left
             pass
 
@@ -206,7 +205,7 @@ class Cluster:
                     return death
                 return blame(run.failures, str(death))
             if self._launch:
-                run.signal(signal.SIGUSR1)
+                run.signal("SIGUSR1")
                 time.sleep(0.3)
                 stacks |= {rank: self._launch.stack(rank) for rank in run.running}
             note = f"Interrupting had no effect on {name_ranks(run.running)}. {note}"

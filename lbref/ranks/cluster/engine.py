@@ -16,6 +16,10 @@ from ..comm.errors import Failure, ipython_shell
 from ..comm.process import check_launch
 from . import shipping
 
+# How the notebook interrupts a rank. SIGINT itself would break an engine that is still unpacking its
+# request, whereas this signal is ignored until `run_rank` is ready for it.
+HALT = "SIGURG"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -62,9 +66,14 @@ def run_rank(parcel: bytes, name: str, epoch: int, paths: list[str], folder: str
             running = False
             raise KeyboardInterrupt
 
+    def halt(*_: object) -> None:
+        if running:
+            signal.raise_signal(signal.SIGINT)  # which code that must not be interrupted knows to defer
+
     result = failure = None
     try:
         signal.signal(signal.SIGINT, interrupt)  # the engine puts its own handler back after each request
+        signal.signal(signal.Signals[HALT], halt)
         endpoint.begin(name, epoch)
         endpoint.link(comm.members, "to begin")  # after a failure, which spares the first collective a wait
         sys.path += [path for path in paths if path not in sys.path]

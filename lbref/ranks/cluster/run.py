@@ -1,6 +1,5 @@
 """One call of a function on all the engines, seen from the notebook."""
 
-import signal
 import sys
 import time
 import uuid
@@ -56,10 +55,11 @@ class Run:
                         self.lost[rank] = str(reply)
             self._show(0)  # being first, rank 0 can be shown live
 
-    def signal(self, number: signal.Signals) -> None:
-        """Signal the ranks that still run, and let it arrive, or it might strike the next run."""
-        if targets := [self.engines[rank] for rank in self.running if self.engines[rank] in self.client.ids]:
-            futures.wait([self.client.send_signal(number.name, targets=targets, block=False)], timeout=0.3)
+    def signal(self, name: str) -> bool:
+        """Signal the ranks that still run; true if it arrived. One left under way might hit the next run."""
+        targets = [self.engines[rank] for rank in self.running if self.engines[rank] in self.client.ids]
+        sent = [self.client.send_signal(name, targets=targets, block=False)] if targets else []
+        return bool(futures.wait(sent, timeout=5).done)
 
     def show_output(self) -> None:
         deadline = time.monotonic() + 2
