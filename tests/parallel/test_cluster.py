@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import IPython
 import joblib
@@ -18,6 +19,7 @@ import pytest
 
 from lbref import layers
 from lbref.parallel import Cluster, RankError, simulate
+from lbref.ranks.cluster import keeper
 from lbref.ranks.cluster.launch import Settings
 
 
@@ -299,6 +301,20 @@ def test_an_error_in_the_block_leaves_nothing(cluster):
         raise ZeroDivisionError
     assert started and not survivors(started)
     assert cluster.run(count) == [3, 3, 3]
+
+
+def test_a_rank_that_reports_its_end_late_does_not_keep_the_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "cluster").mkdir()
+    rmdir = os.rmdir
+
+    def report_first(*arguments, **options):
+        with suppress(FileNotFoundError):
+            keeper.write_atomically(folder / "exit-0", None)
+        rmdir(*arguments, **options)
+
+    monkeypatch.setattr(os, "rmdir", report_first)
+    keeper.remove(folder)
+    assert not list(tmp_path.iterdir())
 
 
 def test_stopped_ranks_are_gone_until_the_next_run(mpiexec, capsys):

@@ -35,6 +35,12 @@ def write_atomically(path: Path, content: Any) -> None:
     draft.replace(path)
 
 
+def remove(folder: Path) -> None:
+    """Rename the folder first, or a rank that reports its end meanwhile would put a file back in it."""
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(f"{folder}-removed"), ignore_errors=True)
+
+
 def keep(orders: dict[str, Any]) -> None:
     owner = orders.get("owner", os.getppid())
     if os.getpgrp() != os.getpid():
@@ -65,7 +71,7 @@ def keep(orders: dict[str, Any]) -> None:
             if "farewell" in orders:
                 subprocess.run(orders["farewell"], timeout=60)
             if "folder" in orders:
-                shutil.rmtree(orders["folder"], ignore_errors=True)
+                remove(Path(orders["folder"]))
     except OSError as error:
         print(error, file=sys.stderr, flush=True)
     finally:

@@ -226,7 +226,7 @@ class Launch:
                 self.job.cancel()
         finally:
             self._end_processes()
-            shutil.rmtree(self.folder, ignore_errors=True)
+            keeper.remove(self.folder)
 
     def _end_processes(self) -> None:
         """Keepers would do this alone, but one after another: here the caller waits for them all."""
